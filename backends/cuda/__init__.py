@@ -1,0 +1,1 @@
+"""Kernels, launch settings and vendor adapters for NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Hopper kernels in CUDA C++, compiled at first use through NVRTC."""

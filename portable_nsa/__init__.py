@@ -1,0 +1,23 @@
+"""DeepSeek Sparse Attention and speculative verify behind one interface."""
+
+from .attention import SparseAttention, topk
+from .batch import Batch, table_width
+from .cache import Cache
+from .config import Config
+from .errors import CapacityError, InputError, UnsupportedError
+from .plan import Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Cache",
+    "CapacityError",
+    "Config",
+    "InputError",
+    "Plan",
+    "SparseAttention",
+    "UnsupportedError",
+    "table_width",
+    "topk",
+]

@@ -1,0 +1,261 @@
+"""The interface: plan once a step, then store, select and attend once a layer."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, overload
+
+import torch
+from torch import Tensor
+
+from . import arguments, dispatch, target
+from .batch import Batch
+from .cache import Cache
+from .calls import Layer, Rows
+from .config import Config
+from .errors import CapacityError, InputError, UnsupportedError
+from .ops import AttendCall, CommitCall, Kernel, Problem, ScoreCall, StoreCall, TopkCall
+from .plan import Plan, current
+
+# A validated call with its kernel chosen. A layer prepares all of its calls before any of them writes.
+_Prepared = Callable[[], Any]
+
+
+class _Accepted(Protocol):
+    @property
+    def path(self) -> Tensor: ...
+
+
+class SparseAttention:
+    """DeepSeek Sparse Attention on one device. It holds no per-step state, so one object serves all layers.
+
+    `kernels` is "auto", "native", "portable", "reference", a provider's name, or a dict of those by operation.
+    With `batch_invariant`, a token's bits do not depend on the rest of its batch.
+    `workspace_bytes` bounds the scratch that holds scores.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        device: torch.device | str | None = None,
+        kernels: dispatch.Choice = "auto",
+        batch_invariant: bool = False,
+        workspace_bytes: int = 256 << 20,
+    ) -> None:
+        arguments.instance("config", config, Config)
+        arguments.one_of("batch_invariant", batch_invariant, (True, False))
+        self.config, self.device = config, arguments.resolve_device(device)
+        self._choices = dispatch.normalise(kernels)
+        self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
+        self._base = Problem(target.of(self.device), config, batch_invariant=batch_invariant)
+
+    def plan(self, batch: Batch, *, max_requests: int | None = None, max_tokens: int | None = None) -> Plan:
+        """The metadata of `batch`, for all layers. The limits bound later updates, and default to this batch's."""
+        arguments.instance("batch", batch, Batch)
+        if batch._table.device != self.device:
+            raise InputError(f"table: expected a tensor on {self.device}, got {arguments.describe(batch._table)}")
+        requests = batch.num_requests if max_requests is None else arguments.integer("max_requests", max_requests, 0)
+        tokens = batch.num_tokens if max_tokens is None else arguments.integer("max_tokens", max_tokens, 0)
+        return Plan(batch, self._base, self._choices, requests, tokens, self._workspace_bytes)
+
+    def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
+        """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
+        with current(self.device):
+            self._store(self._layer(plan, cache).store(latent, index_k))()
+
+    def select(
+        self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1."""
+        with current(self.device):
+            call = self._layer(plan, cache).score(index_q, index_weights, out)
+            self._select(call)()
+            return _deliver(call.out, out)
+
+    @overload
+    def attend(
+        self,
+        plan: Plan,
+        cache: Cache,
+        q: Rows,
+        picks: Tensor,
+        *,
+        sink: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: Literal[False] = False,
+    ) -> Tensor: ...
+
+    @overload
+    def attend(
+        self,
+        plan: Plan,
+        cache: Cache,
+        q: Rows,
+        picks: Tensor,
+        *,
+        sink: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def attend(
+        self,
+        plan: Plan,
+        cache: Cache,
+        q: Rows,
+        picks: Tensor,
+        *,
+        sink: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """[T, H, 512]: attention of `q` ([T, H, 576], or a pair) over the picks that each token may see.
+
+        `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
+        """
+        with current(self.device):
+            call = self._layer(plan, cache).attend(q, picks, sink, out, return_lse, self._base.batch_invariant)
+            self._attend(call)()
+            return _attention_result(call, out)
+
+    def __call__(
+        self,
+        plan: Plan,
+        cache: Cache,
+        q: Rows,
+        latent: Rows | None,
+        index_q: Tensor,
+        index_k: Tensor | None,
+        index_weights: Tensor,
+        *,
+        sink: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """`store`, `select` and `attend`, returning what `attend` does."""
+        with current(self.device):
+            layer = self._layer(plan, cache)
+            store, score = layer.store(latent, index_k), layer.score(index_q, index_weights, None)
+            attend = layer.attend(q, score.out, sink, out, return_lse, self._base.batch_invariant)
+            for prepared in (self._store(store), self._select(score), self._attend(attend)):
+                prepared()
+            return _attention_result(attend, out)
+
+    def commit(self, plan: Plan, cache: Cache, result: _Accepted) -> None:
+        """Moves the rows of a tree's accepted path to prefix, prefix + 1, ... A chain's are already there."""
+        tokens = self._layer(plan, cache).tokens
+        if not hasattr(result, "path"):
+            raise InputError(f"result: expected what accept returned, got {arguments.describe(result)}")
+        if not tokens.shape.trees:
+            return
+        shape = None, plan._batch._drafts
+        path = arguments.tensor("result.path", result.path, shape, arguments.INTEGER_DTYPES, self.device)
+        if path.shape[0] < plan._batch.num_requests:
+            raise InputError(f"result: expected the plan's {plan._batch.num_requests} requests, got {path.shape[0]}")
+        kernel = self._kernel("commit", self._base._replace(plan=tokens.shape, cache=cache._layout))
+        if path.numel() and tokens.shape.max_tokens:
+            with current(self.device):
+                kernel.run(CommitCall(tokens, cache, path.contiguous()))
+
+    def explain(self, plan: Plan, cache: Cache) -> str:
+        """Which provider serves each operation, and why each other one does not."""
+        with current(self.device):
+            problems = self._problems(plan, cache).items()
+            return "\n".join(dispatch.explain(operation, self._choices, problem) for operation, problem in problems)
+
+    def _problems(self, plan: Plan, cache: Cache) -> dict[str, Problem]:
+        """The operations that this plan and cache can need, for inputs of the cache's dtype."""
+        shape = self._layer(plan, cache).tokens.shape
+        stored = self._base._replace(plan=shape, cache=cache._layout)
+        typed = stored._replace(dtype=cache._layout.dtype or torch.bfloat16)
+        problems = {"plan": plan._problem, "store": typed}
+        if cache.index is not None:
+            try:
+                packed = self._kernel("score", typed).packs
+            except UnsupportedError:
+                packed = False
+            problems.update(score=typed, topk=typed._replace(width=self.config.topk, packed=packed))
+        if cache.latent is not None:
+            problems["attend"] = typed._replace(width=self.config.topk)
+        return problems | ({"commit": stored} if shape.trees else {})
+
+    def _layer(self, plan: Plan, cache: Cache) -> Layer:
+        layer = Layer(self.config, self.device, plan, cache)
+        if self._base.batch_invariant and not plan._problem.batch_invariant:
+            raise InputError("plan: expected one made with batch_invariant=True, like this SparseAttention")
+        return layer
+
+    def _kernel(self, operation: str, problem: Problem) -> Kernel:
+        return dispatch.choose(operation, self._choices, problem)[1]
+
+    def _problem(self, call: StoreCall | ScoreCall | AttendCall, rows: Tensor, **options: Any) -> Problem:
+        base = self._base
+        shape, layout = call.tokens.shape, call.cache._layout
+        return Problem(base.target, base.config, shape, layout, rows.dtype, base.batch_invariant, **options)
+
+    def _store(self, call: StoreCall) -> _Prepared:
+        rows = call.index_k if call.nope is None else call.nope
+        if rows is None:
+            return lambda: None
+        kernel = self._kernel("store", self._problem(call, rows))
+        return lambda: call.limit and kernel.run(call)
+
+    def _select(self, call: ScoreCall) -> _Prepared:
+        score = self._kernel("score", self._problem(call, call.index_q))
+        pick = self._kernel("topk", self._problem(call, call.index_q, width=self.config.topk, packed=score.packs))
+
+        def run() -> None:
+            if not call.num_tokens:
+                call.out.fill_(-1)
+                return
+            for scores in score.run(call):
+                pick.run(scores)
+
+        return run
+
+    def _attend(self, call: AttendCall) -> _Prepared:
+        width, sink, lse = call.picks.shape[1], call.sink is not None, call.lse is not None
+        kernel = self._kernel("attend", self._problem(call, call.q_nope, width=width, sink=sink, lse=lse))
+
+        def run() -> None:
+            if call.limit and width:
+                kernel.run(call)
+                return
+            call.out.zero_()
+            if call.lse is not None:
+                call.lse.fill_(-torch.inf)
+
+        return run
+
+
+def topk(scores: Tensor, lengths: arguments.Integers, k: int, *, kernels: dispatch.Choice = "auto") -> Tensor:
+    """int32 [rows, k]: the positions of the `k` best of `scores[i, :lengths[i]]`, then -1.
+
+    Exact: higher scores first, and between equal ones the lower position. NaN and -inf are never selected.
+    """
+    arguments.instance("scores", scores, Tensor)
+    device = arguments.resolve_device(scores.device)
+    rows, width = arguments.tensor("scores", scores, (None, None), arguments.FLOAT_DTYPES, device).shape
+    counts = arguments.integers("lengths", lengths, length=rows)
+    if counts.is_cpu and rows and (longest := int(counts.max())) > width:
+        raise CapacityError(f"lengths: a row needs {longest} scores, but scores has {width} columns")
+    k = arguments.integer("k", k, 1)
+    with current(device):
+        kernel = dispatch.choose("topk", dispatch.normalise(kernels), Problem(target.of(device), width=k))[1]
+        out = torch.empty((rows, k), dtype=torch.int32, device=device)
+        if not rows or not width:
+            return out.fill_(-1)
+        if counts.dtype != torch.int32:
+            counts = counts.clamp(0, width).int()
+        scores = scores.detach().float() if scores.stride(1) == 1 else scores.detach().float().contiguous()
+        kernel.run(TopkCall(scores, arguments.on_device("lengths", counts, device).contiguous(), out))
+        return out
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """The result in the caller's `out`, which a kernel wrote directly unless its strides were unusual."""
+    return result if out is None or out is result else out.copy_(result)
+
+
+def _attention_result(call: AttendCall, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+    result = _deliver(call.out, out)
+    return result if call.lse is None else (result, call.lse)

@@ -1,0 +1,165 @@
+"""The one planner: it turns any batch into per-token facts, in place."""
+
+import contextlib
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from . import arguments, dispatch
+from .batch import Batch
+from .errors import CapacityError, InputError
+from .ops import PlanCall, Problem
+from .tokens import MAX_POSITIONS, NO_TOKEN, SCORE_TILE, Fault, Schedule, Shape, Tokens
+
+_Input = TypeVar("_Input", bound=Tensor | int | None)
+_ALREADY_CURRENT = contextlib.nullcontext()
+_FAULTS = {
+    Fault.ROW: "rows: a request's row is outside the table",
+    Fault.SLOT: "table: an entry that a request uses is outside the cache",
+    Fault.NEW_LENS: "new_lens: a length is negative, or their sum exceeds num_tokens",
+    Fault.PARENTS: "parents: the root's parent is not -1, or a parent does not come before its child",
+}
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes `device` the one that kernels launch on."""
+    if device.type != "cuda" or torch.cuda.current_device() == device.index:
+        return _ALREADY_CURRENT
+    return torch.cuda.device(device)
+
+
+class Plan:
+    """A step's metadata, shared by all layers and made by `SparseAttention.plan`.
+
+    It fixes the table, its own limits, and whether batches are trees. `update` takes any batch within those.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        problem: Problem,
+        choices: tuple[str, ...],
+        max_requests: int,
+        max_tokens: int,
+        workspace_bytes: int,
+    ) -> None:
+        assert problem.config is not None
+        table, trees = batch._table, batch._parents is not None
+        capacity = min(table.shape[1] * batch._page_size, MAX_POSITIONS)
+        most_tokens = NO_TOKEN // max(1, -(-capacity // SCORE_TILE))  # tile numbers are 32-bit
+        if max_tokens > most_tokens:
+            raise InputError(f"max_tokens: expected at most {most_tokens} with a table this wide, got {max_tokens}")
+        limits = max_requests, max_tokens
+        schedule = Schedule.fit(problem.config, capacity, *limits, workspace_bytes, problem.batch_invariant)
+        shape = Shape(
+            *limits, batch._page_size, capacity, table.dtype, trees, problem.config.topk, workspace_bytes, schedule
+        )
+        self._problem = problem._replace(plan=shape)
+        self._kernel = dispatch.choose("plan", choices, self._problem)[1]
+        self._tokens = Tokens.allocate(shape, table)
+        self.update(batch)
+
+    @property
+    def positions(self) -> Tensor:
+        """int32 [max_tokens]: each token's RoPE position, and 0 for padding."""
+        return self._tokens.positions
+
+    @property
+    def slots(self) -> Tensor:
+        """int32 [max_tokens]: each token's slot, and -1 for padding."""
+        return self._tokens.slots
+
+    def update(self, batch: Batch) -> None:
+        """Plans `batch` in place, so that a captured graph sees it. It can be captured if the inputs are on the GPU."""
+        arguments.instance("batch", batch, Batch)
+        self._check_fixed(batch)
+        self._check_host_inputs(batch)
+        with current(self._tokens.table.device):
+            call = PlanCall(
+                self._tokens,
+                self._upload("prefix_lens", batch._prefix_lens),
+                self._upload("new_lens", batch._new_lens),
+                self._upload("rows", batch._rows),
+                batch._parents,
+                batch._skipped,
+                batch.num_tokens,
+                batch._ends_early,
+            )
+            self._kernel.run(call)
+        self._batch = batch
+
+    def check(self) -> None:
+        """Waits for the device, and raises if any token since the last check did not fit."""
+        if self._tokens.faults.is_cuda:
+            torch.cuda.synchronize(self._tokens.faults.device)  # the step may have run on another stream
+        faults = self._tokens.faults.tolist()
+        if not any(faults):
+            return
+        self._tokens.faults.zero_()
+        causes = [cause for fault, cause in _FAULTS.items() if faults[fault]]
+        if faults[Fault.CAPACITY]:
+            causes.insert(0, self._too_long("a request", faults[Fault.CAPACITY]))
+        error = CapacityError if faults[Fault.CAPACITY] or faults[Fault.ROW] or faults[Fault.SLOT] else InputError
+        raise error(f"{'; '.join(causes)}. What did not fit was treated as padding")
+
+    def _upload(self, name: str, value: _Input) -> _Input:
+        if isinstance(value, Tensor):
+            return arguments.on_device(name, value, self._tokens.table.device)  # type: ignore[return-value]
+        return value
+
+    def _check_fixed(self, batch: Batch) -> None:
+        shape = self._tokens.shape
+        if batch._table is not self._tokens.table and _memory(batch._table) != _memory(self._tokens.table):
+            raise InputError(
+                f"table: expected the plan's own, {arguments.describe(self._tokens.table)}, got other memory, "
+                f"{arguments.describe(batch._table)}. Write into the plan's table, or make a new plan"
+            )
+        if batch._page_size != shape.page_size:
+            raise InputError(f"page_size: expected the plan's {shape.page_size}, got {batch._page_size}")
+        if (batch._parents is not None) != shape.trees:
+            expected, got = ("a tree", "none") if shape.trees else ("none", "a tree")
+            raise InputError(f"parents: expected {expected}, as in the plan's first batch, got {got}")
+        for name, limit, size in (
+            ("max_requests", shape.max_requests, batch.num_requests),
+            ("max_tokens", shape.max_tokens, batch.num_tokens),
+        ):
+            if size > limit:
+                raise CapacityError(f"{name}: the batch needs {size}, but the plan was made for {limit}")
+
+    def _check_host_inputs(self, batch: Batch) -> None:
+        """Raises for what the host can already see will not fit. The kernel catches the rest."""
+        table_rows = self._tokens.table.shape[0]
+        if not batch._on_host >= {"prefix_lens", "new_lens"}:
+            return  # without both, any request might be padding, whose row does not matter
+        prefixes, new_lens = batch._prefix_lens.tolist(), batch._host_new_lens()
+        if isinstance(batch._rows, int):
+            rows = list(range(batch._rows, batch._rows + batch.num_requests))
+        else:
+            rows = batch._rows.tolist() if "rows" in batch._on_host else None  # type: ignore[assignment]
+        longest, needed = 0, 0
+        for request, start in enumerate(accumulate(new_lens[:-1], initial=-batch._skipped) if new_lens else ()):
+            reach = min(new_lens[request], batch.num_tokens - start)
+            if prefixes[request] < 0 or reach <= max(0, -start):
+                continue
+            if rows is not None and not 0 <= rows[request] < table_rows:
+                error = InputError if rows[request] < 0 else CapacityError
+                raise error(f"rows: request {request} uses row {rows[request]}, but the table has {table_rows} rows")
+            if prefixes[request] + reach > needed:
+                longest, needed = request, prefixes[request] + reach
+        if needed > self._tokens.shape.capacity:
+            raise CapacityError(self._too_long(f"request {longest}", needed))
+
+    def _too_long(self, who: str, needed: int) -> str:
+        shape = self._tokens.shape
+        if needed > MAX_POSITIONS:
+            return f"prefix_lens: {who} needs {needed} positions, but the library's limit is {MAX_POSITIONS}"
+        return (
+            f"table: {who} needs {needed} positions, a width of {-(-needed // shape.page_size)}, "
+            f"but the table holds {shape.capacity}, a width of {self._tokens.table.shape[1]}"
+        )
+
+
+def _memory(table: Tensor) -> tuple[object, ...]:
+    return table.device, table.data_ptr(), table.dtype, table.shape, table.stride()

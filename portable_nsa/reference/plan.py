@@ -1,0 +1,93 @@
+"""Plans a batch."""
+
+import torch
+from torch import Tensor
+
+from ..cache import MAX_SLOTS
+from ..ops import PlanCall
+from ..tokens import NO_TOKEN, SCORE_TILE, Fault, Tokens
+from .visibility import locate
+
+
+def plan(call: PlanCall) -> None:
+    tokens, shape = call.tokens, call.tokens.shape
+    device, requests = tokens.table.device, len(call.prefix_lens)
+    new_lens = call.new_lens if isinstance(call.new_lens, Tensor) else torch.full((requests,), call.new_lens)
+    new_lens = new_lens.to(device).long()
+    rows = call.rows if isinstance(call.rows, Tensor) else torch.arange(requests, device=device) + call.rows
+    stops = new_lens.clamp(0, NO_TOKEN).cumsum(0)
+    overflows = not call.ends_early and requests > 0 and int(stops[-1]) > call.skipped + call.num_tokens
+    tokens.faults[Fault.NEW_LENS] |= (new_lens < 0).any() | overflows
+
+    # One more request, a padding one, owns the tokens past the last.
+    token = torch.arange(shape.max_tokens, device=device)
+    request = torch.searchsorted(stops, token + call.skipped, right=True).masked_fill(
+        token >= call.num_tokens, requests
+    )
+    start = torch.cat([stops.new_zeros(1), stops])[request] - call.skipped
+    stop = torch.cat([stops, stops.new_zeros(1)])[request] - call.skipped
+    prefix = torch.cat([call.prefix_lens.long().clamp(-1, NO_TOKEN), stops.new_full((1,), -1)])[request]
+    row = torch.cat([rows.long(), stops.new_zeros(1)])[request]
+    node = token - start
+    place = prefix + node
+
+    real = prefix >= 0
+    has_row = real & (row >= 0) & (row < tokens.table.shape[0])
+    tokens.faults[Fault.ROW] |= (real & ~has_row).any()
+    fits = has_row & (place < shape.capacity)
+    if (has_row & ~fits).any():
+        needed = int(place[has_row].max().clamp(max=NO_TOKEN)) + 1
+        tokens.faults[Fault.CAPACITY].clamp_(min=needed)
+    depth, parent, ancestors = node, node - 1, torch.zeros_like(node)
+    if call.parents is not None and requests:
+        depth, parent, ancestors, rooted = _climb(call.parents.long()[request.clamp(max=requests - 1)], node * fits)
+        tokens.faults[Fault.PARENTS] |= (fits & ~rooted).any()
+        fits = fits & rooted
+    slots = locate(tokens, row * fits, place, fits, MAX_SLOTS)
+
+    kept = slots >= 0
+    tokens.slots.copy_(slots)
+    tokens.positions.copy_((prefix + depth) * kept)
+    tokens.visible.copy_((place + 1) * kept)
+    tokens.prefixes.copy_(prefix * kept)
+    tokens.parents.copy_(torch.where(kept, parent, -1))
+    tokens.ancestors.copy_(ancestors * kept)
+    # Padding inside a group keeps the row, since the group's other tokens are scored through it.
+    tokens.rows.copy_(row * has_row)
+    _schedule(tokens, has_row, place, start.clamp(min=0), stop.clamp(max=call.num_tokens))
+
+
+def _climb(parents: Tensor, node: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each token's depth, parent and ancestor bits, and whether its way to the root is well formed."""
+    depth, ancestors = torch.zeros_like(node), torch.ones_like(node) << node
+    rooted, at = parents[:, 0] == -1, node
+    for _ in range(parents.shape[1] - 1):
+        above = parents.gather(1, at[:, None]).squeeze(1)
+        rooted = rooted & ((at == 0) | ((above >= 0) & (above < at)))
+        climbs = rooted & (at > 0)
+        depth, at = depth + climbs, above * climbs
+        ancestors = ancestors | torch.ones_like(at) << at
+    return depth, parents.gather(1, node[:, None]).squeeze(1), ancestors, rooted
+
+
+def _schedule(tokens: Tokens, has_row: Tensor, place: Tensor, start: Tensor, stop: Tensor) -> None:
+    """Groups the tokens `start..stop - 1` of each request, and packs their scores into passes."""
+    shape, schedule = tokens.shape, tokens.shape.schedule
+    token = torch.arange(shape.max_tokens, device=place.device)
+    member = (token - start) % schedule.group
+    size = (stop - (token - member)).clamp(max=schedule.group)
+    first_place = place - member
+    keys = (first_place + size).clamp(max=shape.capacity)
+    works = has_row & (first_place < shape.capacity) & (keys > shape.topk)
+    tiles = (keys + SCORE_TILE - 1) // SCORE_TILE * works
+    stops = (tiles * (member == 0)).cumsum(0)
+    starts = stops - tiles
+    tokens.group_sizes.copy_(size * (works & (member == 0)))
+    tokens.tile_starts.copy_(starts)
+    tokens.tile_stops.copy_(stops)
+    tokens.score_offsets.copy_((starts % schedule.pass_tiles * schedule.group + member * tiles) * works)
+
+    firsts = torch.searchsorted(starts, torch.arange(schedule.passes + 1, device=place.device) * schedule.pass_tiles)
+    total = stops[-1:] if shape.max_tokens else stops.new_zeros(1)
+    tokens.pass_tokens.copy_(torch.where(firsts < shape.max_tokens, firsts, NO_TOKEN))
+    tokens.pass_starts.copy_(torch.cat([starts, total])[firsts])

@@ -1,0 +1,27 @@
+"""The reference provider, which serves every call on every device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..ops import Kernel, Kernels
+from ..target import Target
+from .attend import attend
+from .commit import commit
+from .plan import plan
+from .score import score
+from .store import store
+from .topk import topk
+
+
+def load(target: Target) -> Kernels:
+    operations: dict[str, Callable[..., Any]] = {
+        "plan": plan,
+        "store": store,
+        "score": score,
+        "topk": topk,
+        "attend": attend,
+        "commit": commit,
+    }
+    return {name: Kernel(torch.no_grad()(run)) for name, run in operations.items()}

@@ -1,0 +1,32 @@
+"""Which tokens are live, what each sees, and where those positions are stored."""
+
+import torch
+from torch import Tensor
+
+from ..tokens import Fault, Tokens
+
+
+def live(tokens: Tokens, which: Tensor | slice, cache_slots: int) -> Tensor:
+    slots = tokens.slots[which]
+    return (slots >= 0) & (slots < cache_slots)
+
+
+def sees(tokens: Tokens, which: Tensor | slice, positions: Tensor) -> Tensor:
+    """bool [tokens, n], for `positions` of shape [n] or [tokens, n]."""
+    seen = (positions >= 0) & (positions < tokens.visible[which, None])
+    if not tokens.shape.trees:
+        return seen
+    node = positions.long() - tokens.prefixes[which, None]
+    return seen & ((node < 0) | (tokens.ancestors[which, None] >> node.clamp(0, 63) & 1).bool())
+
+
+def locate(tokens: Tokens, rows: Tensor, positions: Tensor, wanted: Tensor, cache_slots: int) -> Tensor:
+    """The slots of the wanted positions, and -1 for the others and for those that lie outside the cache."""
+    if not tokens.table.numel():
+        return torch.full_like(positions, -1, dtype=torch.int64)
+    page_size = tokens.shape.page_size
+    positions = torch.where(wanted, positions, 0).long()
+    pages = tokens.table[rows.long(), positions // page_size].long()
+    inside = (pages >= 0) & (pages < cache_slots // page_size)
+    tokens.faults[Fault.SLOT] |= (wanted & ~inside).any()
+    return torch.where(wanted & inside, pages * page_size + positions % page_size, -1)

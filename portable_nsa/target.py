@@ -1,0 +1,34 @@
+"""What a device is. Choosing kernels for it is `dispatch`'s job."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    vendor: str  # "cpu", "cuda" or "rocm"
+    arch: str  # exact: "cpu", "sm_90", "sm_120", "gfx950"
+    units: int  # multiprocessors, or compute units
+    shared_memory: int  # bytes that one block may use
+
+    @property
+    def fp8(self) -> torch.dtype:
+        """The fp8 flavour that the hardware reads. It follows the architecture, not the vendor."""
+        return torch.float8_e4m3fnuz if self.arch == "gfx942" else torch.float8_e4m3fn
+
+
+CPU = Target("cpu", "cpu", units=2, shared_memory=64 << 10)
+
+
+def of(device: torch.device) -> Target:
+    return _gpu(device.index) if device.type == "cuda" else CPU
+
+
+@functools.cache
+def _gpu(index: int) -> Target:
+    card = torch.cuda.get_device_properties(index)
+    shared = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
+    if torch.version.hip:
+        return Target("rocm", card.gcnArchName.partition(":")[0], card.multi_processor_count, shared)
+    return Target("cuda", f"sm_{card.major}{card.minor}", card.multi_processor_count, shared)
