@@ -6,10 +6,12 @@ from .cache import Cache
 from .config import Config
 from .errors import CapacityError, InputError, UnsupportedError
 from .plan import Plan
+from .speculation import Accepted, accept
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accepted",
     "Batch",
     "Cache",
     "CapacityError",
@@ -18,6 +20,7 @@ __all__ = [
     "Plan",
     "SparseAttention",
     "UnsupportedError",
+    "accept",
     "table_width",
     "topk",
 ]

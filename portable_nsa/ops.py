@@ -107,6 +107,29 @@ class AttendCall(NamedTuple):
     batch_invariant: bool
 
 
+class AcceptCall(NamedTuple):
+    """Walks each request's drafts and writes `tokens`, `counts` and `path`, by the rules of docs/speculation.md.
+
+    Integer tensors are int32 or int64. All but `logits` and `draft_probs` are contiguous; those have contiguous rows of
+    any alignment. A setting is one number for all requests, or a tensor [B]. Values on the device are unchecked.
+    """
+
+    drafts: Tensor  # [B, D]
+    logits: Tensor  # [B, D, V]
+    parents: Tensor | None  # node i of request b is entry b * D + i; None for chains
+    slots: Tensor | None  # indexed like parents; a node with a negative slot, or past the end, was not stored
+    temperature: Tensor | float  # fp32; greedy unless above 0
+    top_k: Tensor | int  # off unless in 1..V - 1
+    top_p: Tensor | float  # fp32; off unless below 1
+    draft_probs: Tensor | None  # [B, D - 1, V]
+    uniforms: Tensor | None  # fp32 [B, D]; None if every request is greedy
+    stop_tokens: Tensor | None  # [1 or B, at least 1]
+    max_new: Tensor | int
+    tokens: Tensor  # [B, D]
+    counts: Tensor  # [B]
+    path: Tensor  # [B, D]
+
+
 class CommitCall(NamedTuple):
     """Copies the rows of token `b * D + path[b, i]` to the slot of token `b * D + i`.
 

@@ -7,6 +7,7 @@ import torch
 
 from ..ops import Kernel, Kernels
 from ..target import Target
+from .accept import accept
 from .attend import attend
 from .commit import commit
 from .plan import plan
@@ -22,6 +23,7 @@ def load(target: Target) -> Kernels:
         "score": score,
         "topk": topk,
         "attend": attend,
+        "accept": accept,
         "commit": commit,
     }
     return {name: Kernel(torch.no_grad()(run)) for name, run in operations.items()}

@@ -1,0 +1,221 @@
+"""Speculative verify: which drafts the target accepts, and the token that follows them."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection, Sequence, Set
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import arguments, dispatch, target
+from .arguments import Integers
+from .batch import tree_parents
+from .errors import InputError
+from .ops import AcceptCall, Problem
+from .plan import Plan, current
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+MAX_VOCABULARY = 1 << 22
+
+# A list, tuple, NumPy array, or tensor on any device.
+Reals = Sequence[float] | Tensor | Any
+
+
+class Accepted(NamedTuple):
+    """What `accept` decided, in the dtype of its `draft_tokens`."""
+
+    tokens: Tensor  # [B, D]: the accepted drafts, then one token from the target, then -1
+    counts: Tensor  # [B]: how many tokens; add it to the prefix
+    path: Tensor  # [B, D]: the root and the accepted nodes, `counts` of them, then -1
+
+
+class _Range(NamedTuple):
+    wording: str
+    holds: Callable[[Any], Any]  # of a number or a tensor
+
+
+_TEMPERATURES = _Range("finite and at least 0", lambda value: (value >= 0) & (value < math.inf))
+_SHARES = _Range("above 0 and at most 1", lambda value: (value > 0) & (value <= 1))
+_UNIFORMS = _Range("from 0 to 1", lambda value: (value >= 0) & (value <= 1))
+
+
+def accept(
+    draft_tokens: Integers,
+    target_logits: Tensor,
+    *,
+    plan: Plan | None = None,
+    parents: Integers | None = None,
+    temperature: float | Reals = 0.0,
+    top_k: int | Integers | None = None,
+    top_p: float | Reals | None = None,
+    draft_probs: Tensor | None = None,
+    uniforms: Reals | None = None,
+    generator: torch.Generator | None = None,
+    stop_tokens: int | Collection[int] | Integers | None = None,
+    max_new: int | Integers | None = None,
+    group: "ProcessGroup | None" = None,
+    kernels: dispatch.Choice = "auto",
+) -> Accepted:
+    """Verifies `draft_tokens` ([B, D], root first) against the target's output after each node ([B, D, V]).
+
+    The emitted tokens have exactly the target's distribution after `temperature` (0 is greedy), `top_k` and `top_p`.
+    Those and `max_new` are scalars or one per request. A `plan` supplies a tree's parents, gives padding requests a
+    count of 0, and rules out nodes that were not stored. With a `group`, every rank gets its first rank's result.
+
+    It never waits for the device, and can be captured if every argument is a scalar or is on the device.
+    """
+    arguments.instance("target_logits", target_logits, Tensor)
+    device = arguments.resolve_device(target_logits.device)
+    logits = arguments.tensor("target_logits", target_logits, (None, None, None), arguments.FLOAT_DTYPES, device)
+    requests, nodes, vocabulary = logits.shape
+    if not nodes or not 0 < vocabulary <= MAX_VOCABULARY:
+        raise InputError(
+            f"target_logits: expected at least one node and a vocabulary of 1 to {MAX_VOCABULARY}, "
+            f"got shape {list(logits.shape)}"
+        )
+    _check_randomness(uniforms, generator, device)
+    _check_group(group)
+    with current(device):
+        problem = Problem(target.of(device), dtype=logits.dtype)
+        kernel = dispatch.choose("accept", dispatch.normalise(kernels), problem)[1]
+        drafts = _drafts(draft_tokens, logits)
+        tree, slots = _structure(plan, parents, logits)
+        temperature = _real_setting("temperature", temperature, _TEMPERATURES, logits)
+        top_k = 0 if top_k is None else _integer_setting("top_k", top_k, vocabulary, logits)
+        top_p = 1.0 if top_p is None else _real_setting("top_p", top_p, _SHARES, logits)
+        max_new = nodes if max_new is None else _integer_setting("max_new", max_new, nodes, logits)
+        probs = None if draft_probs is None else _draft_probs(draft_probs, tree, logits)
+        stops = None if stop_tokens is None else _stop_tokens(stop_tokens, logits)
+        coins = None if uniforms is None else _reals("uniforms", uniforms, [(requests, nodes)], _UNIFORMS, device)
+        if not isinstance(temperature, Tensor) and temperature == 0:
+            coins = None
+        elif coins is None:
+            coins = torch.rand((requests, nodes), dtype=torch.float32, device=device, generator=generator)
+
+        # One buffer, so that one collective carries the whole verdict.
+        verdict = torch.empty(requests * (2 * nodes + 1), dtype=drafts.dtype, device=device)
+        tokens, path, counts = verdict.split_with_sizes([requests * nodes, requests * nodes, requests])
+        result = Accepted(tokens.view(requests, nodes), counts, path.view(requests, nodes))
+        if requests:
+            sampling = temperature, top_k, top_p, probs, coins
+            kernel.run(AcceptCall(drafts, _with_whole_rows(logits), tree, slots, *sampling, stops, max_new, *result))
+            if group is not None:
+                torch.distributed.broadcast(verdict, group=group, group_src=0)
+        return result
+
+
+def _drafts(draft_tokens: Integers, logits: Tensor) -> Tensor:
+    drafts = arguments.integers("draft_tokens", draft_tokens, ranks=(2,))
+    if drafts.shape != logits.shape[:2]:
+        raise InputError(
+            f"draft_tokens: expected shape {list(logits.shape[:2])}, like target_logits, got {list(drafts.shape)}"
+        )
+    return arguments.on_device("draft_tokens", drafts, logits.device).contiguous()
+
+
+def _structure(plan: Plan | None, parents: Integers | None, logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Each node's parent and slot. A plan's own arrays are passed whole, so that a captured graph follows updates."""
+    requests, nodes, _ = logits.shape
+    if plan is None:
+        tree = None if parents is None else tree_parents(parents, requests, nodes, logits.device).contiguous().view(-1)
+        return tree, None
+    arguments.instance("plan", plan, Plan)
+    tokens, batch = plan._tokens, plan._batch
+    if parents is not None:
+        raise InputError("parents: expected None, since the plan supplies them; give them to Batch.verify")
+    if tokens.slots.device != logits.device:
+        raise InputError(f"plan: expected one on {logits.device}, like target_logits, got one on {tokens.slots.device}")
+    if batch.num_tokens and batch._drafts != nodes:
+        got = "an extend batch or a cut request" if batch._drafts is None else f"{batch._drafts} a request"
+        raise InputError(f"plan: expected a verify batch of {nodes} tokens a request, like draft_tokens, got {got}")
+    if batch.num_tokens > requests * nodes:
+        raise InputError(f"draft_tokens: expected the plan's {batch.num_requests} requests, got {requests}")
+    return tokens.parents if tokens.shape.trees else None, tokens.slots
+
+
+def _draft_probs(draft_probs: Tensor, tree: Tensor | None, logits: Tensor) -> Tensor | None:
+    requests, nodes, vocabulary = logits.shape
+    if tree is not None:
+        raise InputError("draft_probs: expected None, since they serve chains only and these drafts have parents")
+    arguments.tensor(
+        "draft_probs", draft_probs, (requests, nodes - 1, vocabulary), arguments.FLOAT_DTYPES, logits.device
+    )
+    return _with_whole_rows(draft_probs) if nodes > 1 else None
+
+
+def _stop_tokens(stop_tokens: Any, logits: Tensor) -> Tensor | None:
+    if isinstance(stop_tokens, Set):
+        stop_tokens = list(stop_tokens)
+    if isinstance(stop_tokens, numbers.Integral):
+        stop_tokens = [stop_tokens]
+    stops = arguments.integers("stop_tokens", stop_tokens, ranks=(1, 2))
+    if stops.dim() == 2 and len(stops) != len(logits):
+        raise InputError(f"stop_tokens: expected shape [any] or [{len(logits)}, any], got {list(stops.shape)}")
+    if not stops.numel():
+        return None
+    return arguments.on_device("stop_tokens", stops, logits.device).contiguous().view(-1, stops.shape[-1])
+
+
+def _integer_setting(name: str, value: Any, most: int, logits: Tensor) -> Tensor | int:
+    """An int in `0..most`, since values outside act like those ends, or one unclamped value per request."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return min(max(int(value), 0), most)
+    values = arguments.integers(name, value, ranks=(0, 1))
+    if values.dim() and len(values) != len(logits):
+        raise InputError(f"{name}: expected an integer or {len(logits)} of them, got {len(values)}")
+    return arguments.on_device(name, values, logits.device).expand(len(logits)).contiguous()
+
+
+def _real_setting(name: str, value: Any, allowed: _Range, logits: Tensor) -> Tensor | float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if not allowed.holds(value):
+            raise InputError(f"{name}: expected a number that is {allowed.wording}, got {arguments.describe(value)}")
+        return float(value)
+    requests = len(logits)
+    # Engines keep a column of temperatures, to divide logits by.
+    values = _reals(name, value, [(requests,), (requests, 1), ()], allowed, logits.device)
+    return values.view(-1).expand(requests).contiguous()
+
+
+def _reals(name: str, value: Any, shapes: list[tuple[int, ...]], allowed: _Range, device: torch.device) -> Tensor:
+    """`value` as contiguous fp32 on `device`. Values on the host are checked here; the kernels survive any others."""
+    values = value.detach() if isinstance(value, Tensor) else _host_reals(value)
+    if values is None or values.dtype == torch.bool or values.is_complex() or values.shape not in shapes:
+        raise InputError(f"{name}: expected numbers of shape {list(shapes[0])}, got {arguments.describe(value)}")
+    if values.is_cpu and len(wrong := values[~allowed.holds(values)]):
+        raise InputError(f"{name}: expected numbers that are {allowed.wording}, got {wrong[0].item()}")
+    return arguments.on_device(name, values.float(), device).contiguous()
+
+
+def _host_reals(value: Any) -> Tensor | None:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(items, Sequence) and any(isinstance(item, Tensor) and not item.is_cpu for item in items):
+        return None
+    try:
+        return None if isinstance(items, bool) else torch.tensor(items, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def _check_randomness(uniforms: Reals | None, generator: torch.Generator | None, device: torch.device) -> None:
+    if generator is None:
+        return
+    arguments.instance("generator", generator, torch.Generator)
+    if uniforms is not None:
+        raise InputError("generator: expected None, since uniforms are given")
+    if generator.device.type != device.type or generator.device.index not in (None, device.index):
+        raise InputError(f"generator: expected one on {device}, like target_logits, got one on {generator.device}")
+
+
+def _check_group(group: object) -> None:
+    if group is not None and not (
+        torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)
+    ):
+        raise InputError(f"group: expected a ProcessGroup that holds this rank, got {arguments.describe(group)}")
+
+
+def _with_whole_rows(values: Tensor) -> Tensor:
+    return values.detach() if values.stride(2) == 1 else values.detach().contiguous()
