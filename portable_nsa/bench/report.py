@@ -1,0 +1,102 @@
+"""The benchmark's JSON report, and its text form."""
+
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from .workloads import K, Workload
+
+FORMAT, VERSION = "portable-nsa-bench", 1
+PICKS = (
+    "Each contender attends to its own exact top-k of the same Gaussian index queries and keys, on pages scattered "
+    "over one shared cache. Tokens pick independently, except in the row shared-picks."
+)
+_MEANS = {"1-7": ["1", "2", "3", "4", "5", "6", "7"], "8-10": ["8", "9", "10"]}
+_COLUMNS = "{:<15}{:<24}{:<10}{:>8}{:>8}{:>8}{:>9}{:>9}  {}"
+HEADER = _COLUMNS.format("row", "workload", "", "score", "top-k", "attend", "total us", "speed-up", "")
+
+Row = dict[str, Any]
+
+
+def describe(workload: Workload) -> Row:
+    config = workload.config
+    return {
+        "name": workload.name,
+        "title": workload.title,
+        "heads": config.heads,
+        "index_heads": config.index_heads,
+        "requests": len(workload.contexts),
+        "new_tokens": workload.new,
+        "context": [min(workload.contexts), max(workload.contexts)],
+        "capacity": workload.capacity or max(workload.contexts),
+        "latent_format": workload.latent_format,
+    }
+
+
+def label(row: Row) -> str:
+    context = "-".join(f"{size / K:g}K" for size in dict.fromkeys(row["context"]))
+    cache = "bf16" if row["latent_format"] == "plain" else row["latent_format"]
+    return f"{row['requests']}x{row['new_tokens']} {context} {cache} h{row['heads']}"
+
+
+def total_us(result: Row | None) -> float | None:
+    return result["us"]["total"] if result and "us" in result else None
+
+
+def speedup(row: Row, kernels: str) -> float | None:
+    ours, theirs = total_us(row["results"].get(kernels)), total_us(row["peers"])
+    return theirs / ours if ours and theirs else None
+
+
+def mean_speedups(rows: list[Row], kernels: str) -> dict[str, float]:
+    """Geometric means, for each set of reference workloads that was measured whole."""
+    ratios = {row["name"]: ratio for row in rows if (ratio := speedup(row, kernels))}
+    whole = {span: names for span, names in _MEANS.items() if ratios.keys() >= set(names)}
+    return {span: statistics.geometric_mean(ratios[name] for name in names) for span, names in whole.items()}
+
+
+def lines(row: Row) -> Iterator[str]:
+    """A line for each choice of kernels, and one for the peers."""
+    head = [row["name"], label(row)]
+    for name, result in [*row["results"].items(), *([("peers", row["peers"])] if row["peers"] else [])]:
+        if "error" in result:
+            yield _COLUMNS.format(*head, name, *[""] * 5, "").rstrip() + f" FAILED: {result['error']}"
+        else:
+            times = (_number(result["us"][stage], ".1f") for stage in ("score", "topk", "attend", "total"))
+            yield _COLUMNS.format(*head, name, *times, _number(speedup(row, name), ".2f"), _notes(result))
+        head = ["", ""]
+    if row["floor_us"] is not None:
+        note = f"{row['distinct_picks']:.0%} of the picks are distinct rows"
+        yield _COLUMNS.format(*head, "floor", "", "", "", f"{row['floor_us']:.1f}", "", note)
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        report = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise InputError(f"{path}: expected a report of `portable-nsa bench --json`")
+    if report.get("version") != VERSION:
+        raise InputError(f"{path}: expected report version {VERSION}, got {report.get('version')!r}")
+    return report
+
+
+def _notes(result: Row) -> str:
+    notes = [" / ".join(name or "none" for name in result["providers"].values())]
+    if result.get("scratch_bytes") is not None:
+        notes.append(f"scratch {result['scratch_bytes'] / 2**20:.1f} MiB")
+    if result.get("eager_host_us") is not None:
+        notes.append(f"eager layer {result['eager_host_us']:.0f} us on the host")
+    if "allowance" in result["us"]:
+        notes.append(f"allowance {result['us']['allowance']:.1f} us")
+    return "; ".join([*notes, *(f"{name} failed: {why}" for name, why in result.get("failures", {}).items())])
+
+
+def _number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

@@ -1,0 +1,108 @@
+"""The library's kernels on a scene: each stage alone, and `select` + `attend` together."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import dispatch
+from ..attention import SparseAttention
+from ..ops import ScoreCall, TopkCall
+from .scene import Scene
+from .timing import Call, host_us, time_us
+
+STAGES = ("score", "topk", "attend")
+
+
+class Stages:
+    """For tuning: `stages.check()`, then `time_us(stages.calls("score"))`, or "topk", "attend", "select", "total"."""
+
+    def __init__(self, scene: Scene, kernels: dispatch.Choice = "auto", **options: Any) -> None:
+        self.scene = scene
+        self.attn = SparseAttention(scene.config, device=scene.device, kernels=kernels, **options)
+        self.plans = [self.attn.plan(batch) for batch in scene.batches]
+        problems = self.attn._problems(self.plans[0], scene.cache)
+        chosen = {stage: dispatch.choose(stage, self.attn._choices, problems[stage]) for stage in STAGES}
+        self.providers = {stage: name for stage, (name, _) in chosen.items()}
+        self.kernels = {stage: kernel for stage, (_, kernel) in chosen.items()}
+        tokens, config = scene.workload.tokens, scene.config
+        self.picks = [scene.visible.new_full((tokens, config.topk), -2) for _ in self.plans]
+        self.outs = [scene.q.new_full((tokens, config.heads, config.latent_dim), torch.nan) for _ in self.plans]
+
+    def select(self, copy: int) -> None:
+        scene = self.scene
+        self.attn.select(self.plans[copy], scene.cache, scene.index_q, scene.weights, out=self.picks[copy])
+
+    def attend(self, copy: int) -> None:
+        self.attn.attend(self.plans[copy], self.scene.cache, self.scene.q, self.picks[copy], out=self.outs[copy])
+
+    def total(self, copy: int) -> None:
+        self.select(copy)
+        self.attend(copy)
+
+    def score(self, copy: int) -> None:
+        for _ in self.kernels["score"].run(self._score_call(copy)):
+            pass
+
+    def calls(self, stage: str) -> list[Call]:
+        if stage == "topk":
+            # Every call rereads one set of scores, as scoring leaves them in L2.
+            passes = [_kept(scores) for scores in self.kernels["score"].run(self._score_call(0))]
+            return [lambda: [self.kernels["topk"].run(scores) for scores in passes]] * len(self.plans)
+        run: Callable[[int], None] = getattr(self, stage)
+        return [functools.partial(run, copy) for copy in range(len(self.plans))]
+
+    def check(self) -> dict[str, float]:
+        """Runs every copy, and returns the worst errors. Raises `Mismatch` if one is too large."""
+        for call in self.calls("total"):
+            call()
+        return self._errors()
+
+    def measure(self) -> dict[str, Any]:
+        self.check()
+        times = {stage: time_us(self.calls(stage), self.scene.device) for stage in (*STAGES, "total")}
+        result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
+        result["scratch_bytes"] = self._scratch_bytes()
+        result["eager_host_us"] = self._eager_host_us() if self.scene.workload.eager else None
+        return result
+
+    def _errors(self) -> dict[str, float]:
+        for plan in self.plans:
+            plan.check()
+        return {"select": self.scene.check_picks(self.picks), "attend": self.scene.check_outputs(self.picks, self.outs)}
+
+    def _score_call(self, copy: int) -> ScoreCall:
+        scene = self.scene
+        return ScoreCall(self.plans[copy]._tokens, scene.cache, scene.index_q, scene.weights, self.picks[copy])
+
+    def _scratch_bytes(self) -> int | None:
+        """All that `select` allocates at its peak: the scores, and the quantised queries."""
+        if self.scene.device.type != "cuda":
+            return None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.select(0)
+        return torch.cuda.max_memory_allocated() - before
+
+    def _eager_host_us(self) -> float:
+        """A whole layer, `store` included. The rows that it overwrites are put back, as others share the pool."""
+        scene, config, plan = self.scene, self.scene.config, self.plans[0]
+        latent = scene.pool.randn(scene.workload.tokens, config.latent_dim + config.rope_dim)
+        index_k = scene.pool.randn(scene.workload.tokens, config.index_dim)
+        pages = (plan.slots // scene.cache.page_size).long()
+        saved = [(field, field[pages]) for field in scene.cache._fields()]
+        try:
+            return host_us(lambda: self.attn(plan, scene.cache, scene.q, latent, scene.index_q, index_k, scene.weights))
+        finally:
+            for field, rows in saved:
+                field[pages] = rows
+
+
+def _kept(call: TopkCall) -> TopkCall:
+    """The call with its own copy of the scores, which the next pass would overwrite. An idle pass reads none."""
+    if call.tokens is not None and call.pass_index is not None:
+        start, stop = call.tokens.pass_starts[call.pass_index : call.pass_index + 2].tolist()
+        if start == stop:
+            return call
+    return call._replace(scores=call.scores.clone())

@@ -1,0 +1,43 @@
+"""The `portable-nsa` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from .. import __version__
+from ..errors import InputError, UnsupportedError
+
+_COMMANDS = {
+    "run": "serve a batch of requests from prefill to the last token, checked against the reference",
+    "info": "show the device, the versions, and which providers are usable",
+    "bench": "time the kernels beside the floor and the installed peers",
+    "conformance": "hold a provider's kernels to the contract",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 on success, 1 for a wrong result, and 2 for a request that cannot be served."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="portable-nsa", description="DeepSeek Sparse Attention for CUDA and ROCm.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in argv[:1]:
+            module = importlib.import_module(f".{name}", __name__)
+            module.add_arguments(command)
+            command.set_defaults(command=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.command(args))
+    except (InputError, UnsupportedError) as error:
+        message = str(error)
+    except torch.OutOfMemoryError as error:
+        message = f"the device is out of memory: {'. '.join(str(error).split('. ')[1:3])}"
+    except KeyboardInterrupt:
+        return 130
+    print(f"portable-nsa: error: {message}", file=sys.stderr)
+    return 2

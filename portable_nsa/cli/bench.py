@@ -1,0 +1,96 @@
+"""`portable-nsa bench`."""
+
+import argparse
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import arguments
+from ..bench import floor, peers, report, suite, workloads
+from ..errors import InputError
+from ..plan import current
+from . import common
+
+_CHART_SUFFIXES = (".svg", ".png", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    rows = f"1 to 10, other rows by name, the groups {', '.join(workloads.GROUPS)}, or all"
+    parser.add_argument("--rows", nargs="+", default=["main"], metavar="ROW", help=f"{rows} (default: main)")
+    kernels = f"one or more choices to compare: {common.KERNELS_HELP} (default: native, or reference on a CPU)"
+    parser.add_argument("--kernels", nargs="+", metavar="K", help=kernels)
+    others = f"of {', '.join(peers.MODULES)}, or none (default: all that are installed)"
+    parser.add_argument("--peers", nargs="+", default=list(peers.MODULES), metavar="PEER", help=others)
+    common.add_device(parser)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report to FILE")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw it as .svg, .png or .pdf; needs matplotlib")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="show a saved report instead of measuring")
+
+
+def run(args: argparse.Namespace) -> int:
+    for path in filter(None, (args.json, args.chart)):
+        common.check_writable(path)
+    if args.chart and args.chart.suffix.lower() not in _CHART_SUFFIXES:
+        raise InputError(f"chart: expected a name that ends in {', '.join(_CHART_SUFFIXES)}, got {args.chart}")
+    if args.chart and not importlib.util.find_spec("matplotlib"):
+        raise InputError("chart: needs matplotlib, which the extra portable-nsa[chart] installs")
+    results = _show(report.read(args.load)) if args.load else _measure(args)
+    for kernels, means in results["mean_speedups"].items():
+        for span, mean in means.items():
+            print(f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)")
+    if args.json:
+        with common.replacing(args.json) as path:
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    if args.chart:
+        from ..bench import chart
+
+        with common.replacing(args.chart) as path:
+            chart.draw(results).savefig(path, dpi=150)
+    return int(any("error" in result for row in results["rows"] for result in row["results"].values()))
+
+
+def _measure(args: argparse.Namespace) -> dict[str, Any]:
+    names = [name for names in _split(args.rows) for name in (workloads.GROUPS if names == "all" else [names])]
+    chosen, device = workloads.named(names), arguments.resolve_device(args.device)
+    on_gpu = device.type == "cuda"
+    kernels = {text: common.kernel_choice(text) for text in args.kernels or ["native" if on_gpu else "reference"]}
+    wanted = [name for name in _split(args.peers) if name != "none"]
+    for name in wanted:
+        arguments.one_of("peers", name, peers.MODULES)
+    if not on_gpu and args.device is None:
+        raise InputError("bench needs a GPU, and torch sees none. To time the reference, try --device cpu --rows 1")
+    with current(device), torch.no_grad():
+        modules, status = peers.load(wanted if on_gpu else ())
+        limits = floor.ceilings(device)
+        results: dict[str, Any] = {
+            "format": report.FORMAT,
+            "version": report.VERSION,
+            "environment": common.environment(device),
+            "peers": status,
+            "ceilings_per_us": limits and limits._asdict(),
+            "picks": report.PICKS,
+            "kernels": list(kernels),
+            "rows": [],
+        }
+        _show(results)
+        for row in suite.measure(chosen, device, kernels, modules, limits):
+            results["rows"].append(row)
+            print(*report.lines(row), sep="\n", flush=True)
+    results["mean_speedups"] = {name: report.mean_speedups(results["rows"], name) for name in kernels}
+    return results
+
+
+def _show(results: dict[str, Any]) -> dict[str, Any]:
+    print(common.headline(results["environment"]))
+    print("Peers:", "; ".join(f"{name} {status}" for name, status in results["peers"].items()) or "none")
+    print(results["picks"], "", report.HEADER.rstrip(), sep="\n")
+    for row in results["rows"]:
+        print(*report.lines(row), sep="\n")
+    return results
+
+
+def _split(words: list[str]) -> list[str]:
+    return [name for word in words for name in word.split(",") if name]

@@ -1,0 +1,84 @@
+"""What the subcommands share: options, the description of the machine, and writing files."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from .. import __version__, dispatch, target
+from ..errors import InputError
+from ..ops import OPERATIONS
+
+KERNELS_HELP = "auto, native, portable, reference, a provider's name, or OPERATION=NAME pairs joined by commas"
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the current GPU, or else the CPU)")
+
+
+def kernel_choice(text: str) -> dispatch.Choice:
+    """`--kernels` as the library's argument. Among pairs, a bare name serves the operations that are left."""
+    items = [item.strip().rpartition("=") for item in text.split(",")]
+    rest = [name for operation, _, name in items if not operation] or ["auto"]
+    if len(rest) > 1:
+        raise InputError(f"kernels: expected one name, or OPERATION=NAME pairs, got {text!r}")
+    choice = dict.fromkeys(OPERATIONS, rest[0]) | {op: name for op, _, name in items if op}
+    dispatch.normalise(choice)
+    return choice
+
+
+def environment(device: torch.device) -> dict[str, str | None]:
+    on_gpu = device.type == "cuda"
+    return {
+        "device": torch.cuda.get_device_name(device) if on_gpu else f"CPU ({platform.machine()})",
+        "arch": target.of(device).arch,
+        "portable_nsa": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "triton": _triton_version(),
+    }
+
+
+def headline(environment: dict[str, str | None]) -> str:
+    versions = (f"{name} {value}" for name, value in environment.items() if value and name not in ("device", "arch"))
+    return f"{environment['device']}, {environment['arch']}; {', '.join(versions)}"
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a bad output path before the work, not after it."""
+    if path.is_dir():
+        raise InputError(f"{path}: cannot be written: it is a folder")
+    if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written: its folder is missing, or it is read-only")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces `path` whole. A device or a pipe is written directly."""
+    direct = path.exists() and not path.is_file()
+    final = path if direct else path.resolve()
+    partial = final if direct else final.with_name(f".{os.getpid()}.{final.name}")
+    try:
+        yield partial
+        if not direct:
+            partial.replace(final)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+    finally:
+        if not direct:
+            partial.unlink(missing_ok=True)
+
+
+def _triton_version() -> str | None:
+    # torch's GPU builds bring Triton under several names.
+    for name in ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None

@@ -1,0 +1,235 @@
+"""The benchmark measures what it says, and refuses to time a wrong result."""
+
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+from portable_nsa.bench import checks, floor, peers, report, suite, workloads
+from portable_nsa.bench.scene import Pool, Scene
+from portable_nsa.bench.stages import Stages
+from portable_nsa.bench.workloads import WORKLOADS, Workload
+from portable_nsa.cli import main
+from portable_nsa.reference import formats
+
+CPU = torch.device("cpu")
+H100 = floor._RECORDED["NVIDIA H100 80GB HBM3"]
+VERIFY = Workload("verify", "small", nsa.Config(8, 4, 0.0625, topk=32), (300, 20, 129), 2)
+PREFILL = dataclasses.replace(VERIFY, name="prefill", contexts=(192,), new=70)
+FULL_BF16 = dataclasses.replace(VERIFY, name="bf16", contexts=(128, 128), latent_format="plain")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    return Pool(CPU, pages=24)
+
+
+def checked(workload, pool):
+    stages = Stages(Scene(workload, pool, copies=2), "reference")
+    stages.check()
+    return stages
+
+
+def mock_peers(scene, topk_sign=1):
+    """The peers' entry points in plain torch, with the argument orders of the real ones."""
+    config = scene.config
+
+    def logits(q, keys, weights):
+        return weights @ (q.float() @ keys.T).relu()
+
+    def paged_logits(q, cache, weights, lengths, table, schedule, width, clean):
+        assert cache.shape[1:] == (64, 1, 132) and lengths.shape == q.shape[:2] and len(table) == len(q)
+        slots = (table[:, :, None] * 64 + torch.arange(64)).flatten(1).repeat_interleave(q.shape[1], 0)
+        keys = (formats.read_index(scene.cache, row[:width]) for row in slots)
+        return torch.stack([logits(*row) for row in zip(q.flatten(0, 1), keys, weights, strict=True)])
+
+    def ragged_logits(q, keys, weights, starts, stops, clean):
+        values = keys[0].float() * keys[1][:, None]
+        return torch.stack([logits(row, values, weight) for row, weight in zip(q, weights, strict=True)])
+
+    def topk(scores, lengths, table, out, page_size, schedule, deterministic):
+        out.fill_(-1)
+        for row, length in enumerate(lengths.tolist()):
+            best = (topk_sign * scores[row, :length]).topk(min(length, out.shape[1])).indices
+            out[row, : len(best)] = table[row, best // page_size] * page_size + best % page_size
+
+    def attend(q, picks, read):
+        rows = [read(own[own >= 0].long()).float() for own in picks]
+        return torch.stack(
+            [(a.float() @ b.T * config.scale).softmax(1) @ b[:, :512] for a, b in zip(q, rows, strict=True)]
+        )
+
+    def decode(q, cache, table, lengths, width, schedule, softmax_scale, is_fp8_kvcache, indices, use_legacy=False):
+        assert use_legacy and q.shape[1:] == (1, 64, 576) and cache.shape[1:] == (64, 1, 656)
+        return attend(q[:, 0], indices[:, 0], lambda slots: formats.read_latent(scene.cache, slots))[:, None], None
+
+    class Wrapper:
+        def __init__(self, workspace, backend):
+            self.picks = None
+
+        def plan(self, q_starts, starts, picks, *rest):
+            self.picks = picks.view(len(starts) - 1, -1)
+
+        def run(self, q_nope, q_rope, nope, rope):
+            rows = torch.cat([nope, rope], -1)[:, 0]
+            return attend(torch.cat([q_nope, q_rope], -1), self.picks, rows.__getitem__)
+
+    def flashinfer_topk(scores, table, lengths, k, dsa_graph_safe, page_size, out):
+        topk(scores, lengths, table, out, page_size, None, False)
+
+    return {
+        "deepgemm": SimpleNamespace(
+            get_num_sms=lambda: 2,
+            get_paged_mqa_logits_metadata=lambda *_: None,
+            fp8_paged_mqa_logits=paged_logits,
+            fp8_mqa_logits=ragged_logits,
+        ),
+        "sglang": SimpleNamespace(plan_topk_v2=lambda lengths: None, topk_transform_paged_v2=topk),
+        "flashmla": SimpleNamespace(
+            get_mla_metadata=lambda: (None, None),
+            flash_mla_with_kvcache=decode,
+            flash_mla_sparse_fwd=lambda q, kv, picks, sm_scale: [attend(q, picks[:, 0], kv[:, 0].__getitem__)],
+        ),
+        "flashinfer": SimpleNamespace(
+            top_k_page_table_transform=flashinfer_topk, mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=Wrapper)
+        ),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), list(enumerate([7, 24, 95, 232, 59, 134, 1389, 100, 361, 4276], start=1))
+)
+def test_floors_of_the_ten_workloads(name, expected):
+    workload = WORKLOADS[str(name)]
+    context, requests = workload.contexts[0], len(workload.contexts)
+    scene = SimpleNamespace(
+        workload=workload,
+        config=workload.config,
+        cache=nsa.Cache.allocate(workload.config, 1, latent_format=workload.latent_format, device=CPU),
+        visible=torch.arange(context - workload.new + 1, context + 1).repeat(requests),
+    )
+    independent = requests * context * (1 - (1 - 2048 / context) ** workload.new)
+    assert floor.floor_us(scene, round(independent), H100) == pytest.approx(expected, rel=0.005, abs=0.6)
+
+
+def test_rows_by_name_and_group():
+    assert [row.name for row in workloads.named(["3", "ragged", "main"])][:4] == ["3", "ragged", "1", "2"]
+    assert (min(WORKLOADS["ragged"].contexts), max(WORKLOADS["ragged"].contexts)) == (1024, 131072)
+    with pytest.raises(nsa.InputError, match=r"rows: expected one of main, .* got '11'"):
+        workloads.named(["11"])
+
+
+def test_copies_read_other_pages(pool):
+    tables = Scene(VERIFY, pool, copies=2).page_tables
+    used = [page for table in tables for row, n in zip(table.tolist(), VERIFY.pages, strict=True) for page in row[:n]]
+    assert len(set(used)) == 2 * sum(VERIFY.pages)
+
+
+@pytest.mark.parametrize("change", [{"slot_table": True}, {"capacity": 1 << 12}])
+def test_the_tables_form_changes_no_result(pool, change):
+    plain, changed = checked(VERIFY, pool), checked(dataclasses.replace(VERIFY, **change), pool)
+    assert plain.scene.batches[0]._table.shape != changed.scene.batches[0]._table.shape
+    assert torch.equal(plain.picks[1], changed.picks[1]) and torch.equal(plain.outs[1], changed.outs[1])
+
+
+def test_shared_picks_are_mostly_shared(pool):
+    def distinct(shared):
+        stages = checked(dataclasses.replace(VERIFY, contexts=(768,), new=4, shared_picks=shared), pool)
+        return floor.distinct_rows(stages.scene, stages.picks[0]) / stages.picks[0].numel()
+
+    assert distinct(True) < 0.5 and distinct(False) > 0.75
+
+
+def test_timing_a_layer_leaves_the_shared_cache_as_it_was(pool):
+    stages = checked(dataclasses.replace(VERIFY, eager=True), pool)
+    cache = stages.scene.cache
+    latent, index = cache.latent.clone(), cache.index.clone()
+    assert stages.measure()["eager_host_us"] > 0
+    assert torch.equal(cache.latent, latent) and torch.equal(cache.index, index)
+
+
+@pytest.mark.parametrize("fault", ["worst", "repeat", "unseen", "missing", "zero", "nan", "two percent"])
+def test_the_checks_catch(pool, fault):
+    stages = checked(VERIFY, pool)
+    picks, out = stages.picks[0][0], stages.outs[0][0]
+    if fault in ("zero", "nan", "two percent"):
+        out *= {"zero": 0, "nan": torch.nan, "two percent": 1.02}[fault]
+    else:
+        worst = int(stages.scene.samples[0].scores.argmin())
+        picks[-1] = {"worst": worst, "repeat": int(picks[0]), "unseen": 299, "missing": -1}[fault]
+    with pytest.raises(checks.Mismatch, match="of token 0"):
+        stages._errors()
+
+
+def test_a_wrong_kernel_gets_no_time(monkeypatch):
+    monkeypatch.setattr(Stages, "attend", lambda self, copy: self.outs[copy].zero_())
+    (row,) = suite.measure([VERIFY], CPU, {"reference": "reference", "hopper": "hopper"}, {}, None)
+    assert row["results"]["reference"] == {"error": "output of token 0: the error is 1, but at most 0.01 is allowed"}
+    assert "serves sm_90, not cpu" in row["results"]["hopper"]["error"]
+    assert all("FAILED" in line for line in report.lines(row))
+
+
+@pytest.mark.parametrize(
+    ("workload", "scorers", "attenders"),
+    [
+        (VERIFY, ["deepgemm x1", "deepgemm x2"], ["flashmla fp8"]),
+        (PREFILL, ["deepgemm"], ["flashmla bf16"]),
+        (FULL_BF16, ["deepgemm x1", "deepgemm x2"], ["flashmla bf16", "flashinfer bf16"]),
+    ],
+)
+def test_peers_are_checked_and_the_fastest_counts(pool, workload, scorers, attenders):
+    scene = Scene(workload, pool, copies=1 if workload.prefill else 2)
+    result = peers.Peers(scene, mock_peers(scene), None).measure(allowance_us=1e9)
+    assert result["failures"] == {}
+    assert [list(times) for times in result["candidates"].values()] == [scorers, ["sglang", "flashinfer"], attenders]
+    assert all(result["us"][stage] == min(times.values()) for stage, times in result["candidates"].items())
+    assert result["us"]["total"] > 1e9
+
+
+def test_a_wrong_peer_is_reported_and_not_counted(pool):
+    stages = checked(VERIFY, pool)
+    result = peers.Peers(stages.scene, mock_peers(stages.scene, topk_sign=-1), stages.picks).measure(2.0)
+    assert result["failures"]["topk sglang"].startswith("Mismatch: picks of token 0")
+    assert result["us"]["topk"] is None and result["us"]["total"] is None and result["us"]["attend"] > 0
+
+
+def test_a_broken_peer_shows_its_error(tmp_path, monkeypatch):
+    (tmp_path / "broken_peer.py").write_text("raise OSError('libcudart.so.12: no such file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(peers, "MODULES", {"broken": "broken_peer", "absent": "absent_peer.topk"})
+    status = {"broken": "OSError: libcudart.so.12: no such file", "absent": "not installed"}
+    assert peers.load(["broken", "absent"]) == ({}, status)
+
+
+def test_mean_speedups_need_every_workload():
+    def row(name, theirs):
+        return {"name": name, "results": {"native": {"us": {"total": 10.0}}}, "peers": {"us": {"total": theirs}}}
+
+    rows = [row("1", 99.0), row("8", 10.0), row("9", 20.0), row("10", 40.0)]
+    assert report.mean_speedups(rows, "native") == {"8-10": pytest.approx(2.0)}
+
+
+def test_command_writes_a_report_that_loads_and_draws(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setitem(WORKLOADS, "verify", VERIFY)
+    saved, picture = tmp_path / "report.json", tmp_path / "chart.svg"
+    assert main(["bench", "--device", "cpu", "--rows", "verify", "--json", str(saved)]) == 0
+    table, results = capsys.readouterr().out, json.loads(saved.read_text())
+    assert results["version"] == 1 and results["rows"][0]["results"]["reference"]["us"]["total"] > 0
+    assert main(["bench", "--load", str(saved), "--chart", str(picture)]) == 0
+    assert capsys.readouterr().out == table and "verify: small" in picture.read_text()
+    assert sorted(tmp_path.iterdir()) == [picture, saved]
+    saved.write_text(json.dumps({**results, "version": 2}))
+    assert main(["bench", "--load", str(saved)]) == 2
+    assert "expected report version 1, got 2" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_graph_timing_on_a_gpu():
+    workload = dataclasses.replace(WORKLOADS["2"], contexts=(4096, 3000))
+    result = Stages(Scene(workload, Pool(torch.device("cuda", 0), pages=1024)), "native").measure()
+    assert 0 < result["us"]["attend"] < result["us"]["total"] < 10_000
+    assert 0 < result["scratch_bytes"] < 256 << 20
