@@ -1,0 +1,249 @@
+"""Plans a batch in one program: it sums the requests' lengths, walks the tokens in blocks, then finds the passes."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..cache import MAX_SLOTS
+from ..ops import PlanCall
+from ..tokens import NO_TOKEN, SCORE_TILE, Fault
+from .launch import launchable
+from .settings import Settings
+from .visibility import SLOT_FAULT, locate, raise_fault
+
+_MAX_SLOTS = tl.constexpr(MAX_SLOTS)
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+_TILE = tl.constexpr(SCORE_TILE)
+_CAPACITY_FAULT = tl.constexpr(Fault.CAPACITY.value)
+_ROW_FAULT = tl.constexpr(Fault.ROW.value)
+_NEW_LENS_FAULT = tl.constexpr(Fault.NEW_LENS.value)
+_PARENTS_FAULT = tl.constexpr(Fault.PARENTS.value)
+
+
+def plan(settings: Settings, call: PlanCall) -> None:
+    tokens, shape, schedule = call.tokens, call.tokens.shape, call.tokens.shape.schedule
+    _plan[(1,)](
+        call.prefix_lens,
+        call.prefix_lens.stride(0),
+        *_array_or_value(call.new_lens),
+        *_array_or_value(call.rows),
+        call.parents,
+        *((0, 0) if call.parents is None else call.parents.stride()),
+        call.prefix_lens.shape[0],
+        call.skipped,
+        call.num_tokens,
+        int(call.ends_early),
+        tokens.table,
+        tokens.table.stride(0),
+        tokens.table.shape[0],
+        shape.page_size,
+        shape.capacity,
+        shape.max_tokens,
+        shape.topk,
+        schedule.group,
+        schedule.pass_tiles,
+        schedule.passes,
+        tokens.rows,
+        tokens.positions,
+        tokens.slots,
+        tokens.visible,
+        tokens.prefixes,
+        tokens.parents,
+        tokens.ancestors,
+        tokens.group_sizes,
+        tokens.tile_starts,
+        tokens.tile_stops,
+        tokens.score_offsets,
+        tokens.pass_tokens,
+        tokens.pass_starts,
+        tokens.request_stops,
+        tokens.faults,
+        BLOCK=settings.plan_tokens,
+        num_warps=settings.plan_warps,
+    )
+
+
+def _array_or_value(value: Tensor | int) -> tuple[Tensor | None, int]:
+    """An array and its stride, or None and the value."""
+    return (value, value.stride(0)) if isinstance(value, Tensor) else (None, value)
+
+
+@launchable()
+def _plan(
+    prefix_lens: tl.tensor,
+    prefix_stride: tl.int64,
+    new_lens: tl.tensor,
+    new_stride_or_len: tl.int64,
+    request_rows: tl.tensor,
+    row_stride_or_first: tl.int64,
+    trees: tl.tensor,
+    tree_stride: tl.int64,
+    node_stride: tl.int64,
+    requests: tl.int32,
+    skipped: tl.int64,
+    num_tokens: tl.int32,
+    ends_early: tl.int32,
+    table: tl.tensor,
+    table_stride: tl.int64,
+    table_rows: tl.int64,
+    page_size: tl.int32,
+    capacity: tl.int32,
+    max_tokens: tl.int32,
+    topk: tl.int64,
+    group: tl.int32,
+    pass_tiles: tl.int32,
+    passes: tl.int32,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    prefixes: tl.tensor,
+    parents: tl.tensor,
+    ancestors: tl.tensor,
+    group_sizes: tl.tensor,
+    tile_starts: tl.tensor,
+    tile_stops: tl.tensor,
+    score_offsets: tl.tensor,
+    pass_tokens: tl.tensor,
+    pass_starts: tl.tensor,
+    request_stops: tl.tensor,
+    faults: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    if new_lens is None:
+        each = tl.minimum(new_stride_or_len, _NO_TOKEN).to(tl.int64)
+        total = each * requests
+    else:
+        total = _sum_lengths(new_lens, new_stride_or_len, requests, request_stops, faults, BLOCK)
+    tl.store(faults + _NEW_LENS_FAULT, 1, (ends_early == 0) & (total > skipped + num_tokens))
+
+    tiles_before = 0
+    for first in range(0, max_tokens, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        index = token.to(tl.int64) + skipped
+        owned = (token < num_tokens) & (index < total)
+        if new_lens is None:
+            request = index // tl.maximum(each, 1)
+            start, stop = request * each, (request + 1) * each
+        else:
+            request = _count_below(request_stops, requests, index + 1).to(tl.int64)
+            start = tl.load(request_stops + request - 1, owned & (request > 0), 0)
+            stop = tl.load(request_stops + request, owned, 0)
+        prefix = tl.load(prefix_lens + request * prefix_stride, owned, -1)
+        prefix = tl.minimum(tl.maximum(prefix, -1), _NO_TOKEN).to(tl.int32)
+        if request_rows is None:
+            row = request + row_stride_or_first
+        else:
+            row = tl.load(request_rows + request * row_stride_or_first, owned, 0).to(tl.int64)
+        node = tl.where(owned, index - start, 0).to(tl.int32)
+        place = prefix + node
+
+        has_row = (prefix >= 0) & (row >= 0) & (row < table_rows)
+        raise_fault(faults, _ROW_FAULT, (prefix >= 0) & ~has_row)
+        fits = has_row & (place < capacity)
+        needed = tl.minimum(place, _NO_TOKEN) + 1
+        tl.atomic_max(faults + _CAPACITY_FAULT + tl.zeros_like(token), needed, has_row & ~fits, sem="relaxed")
+        if trees is None:
+            depth, parent, lineage = node, node - 1, tl.zeros_like(index)
+        else:
+            depth, parent, lineage, rooted = _climb(trees + request * tree_stride, node_stride, node, fits)
+            raise_fault(faults, _PARENTS_FAULT, fits & ~rooted)
+            fits &= rooted
+        slot = locate(table + row * table_stride, place, fits, page_size, _MAX_SLOTS)
+        raise_fault(faults, SLOT_FAULT, fits & (slot < 0))
+
+        kept, exists = slot >= 0, token < max_tokens
+        tl.store(slots + token, slot, exists)
+        tl.store(positions + token, tl.where(kept, prefix + depth, 0), exists)
+        tl.store(visible + token, tl.where(kept, place + 1, 0), exists)
+        tl.store(prefixes + token, tl.where(kept, prefix, 0), exists)
+        tl.store(parents + token, tl.where(kept, parent, -1), exists)
+        tl.store(ancestors + token, tl.where(kept, lineage, 0), exists)
+        tl.store(rows + token, tl.where(has_row, row, 0), exists)
+
+        member = (token - tl.maximum(start - skipped, 0).to(tl.int32)) % group
+        size = tl.minimum(tl.minimum(stop - skipped, num_tokens).to(tl.int32) - (token - member), group)
+        keys = tl.minimum(place - member + size, capacity)
+        works = has_row & (place - member < capacity) & (keys > topk)
+        leads = works & (member == 0)
+        tiles = tl.where(works, (keys + _TILE - 1) // _TILE, 0)
+        stops = tiles_before + tl.cumsum(tl.where(leads, tiles, 0), 0)
+        tiles_before = tl.max(stops, 0)
+        tl.store(group_sizes + token, tl.where(leads, size, 0), exists)
+        tl.store(tile_starts + token, stops - tiles, exists)
+        tl.store(tile_stops + token, stops, exists)
+        offset = (stops - tiles) % pass_tiles * group + member * tiles
+        tl.store(score_offsets + token, tl.where(works, offset, 0), exists)
+
+    tl.debug_barrier()
+    _find_passes(tile_starts, max_tokens, tiles_before, pass_tiles, passes, pass_tokens, pass_starts, BLOCK)
+
+
+@triton.jit
+def _sum_lengths(
+    lengths: tl.tensor, stride: tl.tensor, count: tl.tensor, stops: tl.tensor, faults: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Writes the running sum of the lengths to `stops`, and returns their total."""
+    total = tl.zeros((), tl.int64)
+    for first in range(0, count, BLOCK):
+        request = first + tl.arange(0, BLOCK)
+        length = tl.load(lengths + request.to(tl.int64) * stride, request < count, 0).to(tl.int64)
+        raise_fault(faults, _NEW_LENS_FAULT, length < 0)
+        sums = total + tl.cumsum(tl.minimum(tl.maximum(length, 0), _NO_TOKEN), 0)
+        tl.store(stops + request, sums, request < count)
+        total = tl.max(sums, 0)
+    tl.debug_barrier()
+    return total
+
+
+@triton.jit
+def _count_below(ascending: tl.tensor, count: tl.tensor, bounds: tl.tensor) -> tl.tensor:
+    """How many of the first `count` entries are below each bound, by binary search."""
+    found = tl.zeros(bounds.shape, tl.int32)
+    span = count
+    while span > 0:
+        step = (span + 1) // 2
+        inside = found + step <= count
+        found += tl.where(inside & (tl.load(ascending + found + step - 1, inside, 0) < bounds), step, 0)
+        span //= 2
+    return found
+
+
+@triton.jit
+def _climb(
+    tree: tl.tensor, stride: tl.tensor, node: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each token's depth, parent and ancestor bits, and whether its way to the root is well formed."""
+    rooted = tl.load(tree, wanted, 0) == -1
+    at = tl.where(rooted, node, 0)
+    one = tl.full(node.shape, 1, tl.int64)
+    depth, lineage = tl.zeros_like(node), one << at.to(tl.int64)
+    parent = tl.load(tree + at.to(tl.int64) * stride, rooted, -1).to(tl.int32)
+    while tl.max(at, 0) > 0:
+        above = tl.load(tree + at.to(tl.int64) * stride, at > 0, 0)
+        rooted &= (at == 0) | ((above >= 0) & (above < at))
+        depth += (at > 0).to(tl.int32)
+        at = tl.where(rooted, above, 0).to(tl.int32)
+        lineage |= one << at.to(tl.int64)
+    return depth, parent, lineage, rooted
+
+
+@triton.jit
+def _find_passes(
+    tile_starts: tl.tensor,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    pass_tiles: tl.tensor,
+    passes: tl.tensor,
+    pass_tokens: tl.tensor,
+    pass_starts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    searched = tl.where(tiles < pass_tiles, 0, tokens)  # most steps have one pass, and need no search
+    for first in range(0, passes + 1, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        bound = index.to(tl.int64) * pass_tiles
+        token = tl.where(bound > tiles, tokens, _count_below(tile_starts, searched, bound))
+        start = tl.load(tile_starts + token, token < tokens, 0)
+        tl.store(pass_tokens + index, tl.where(token < tokens, token, _NO_TOKEN), index <= passes)
+        tl.store(pass_starts + index, tl.where(token < tokens, start, tiles), index <= passes)

@@ -1,0 +1,32 @@
+"""The portable provider: vendor-neutral Triton. Backends build theirs from the same kernels and their own settings."""
+
+import functools
+
+import triton
+
+from ..errors import UnsupportedError
+from ..ops import Kernel, Kernels
+from ..target import Target
+from . import commit, plan, store
+from .settings import Settings
+
+
+def load(target: Target) -> Kernels:
+    if target.vendor != "cpu":
+        return build(Settings(target.units))
+    if not triton.knobs.runtime.interpret:
+        raise UnsupportedError("Triton kernels run on a CPU only under TRITON_INTERPRET=1")
+    from . import interpreter  # needs NumPy, which a GPU does not
+
+    interpreter.install()
+    # The interpreter's time goes by steps, whatever their size.
+    return build(Settings(target.units, store_tokens=128, quantise_rows=1024))
+
+
+def build(settings: Settings) -> Kernels:
+    """Every operation, launched with `settings`."""
+    return {
+        "plan": Kernel(functools.partial(plan.plan, settings)),
+        "store": Kernel(functools.partial(store.store, settings)),
+        "commit": Kernel(functools.partial(commit.commit, settings)),
+    }

@@ -1,0 +1,41 @@
+"""The one record of launch settings. The defaults fit every supported GPU, and a backend replaces what it has tuned."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+
+class Tiling(NamedTuple):
+    """How a kernel that streams keys through matrix products is launched."""
+
+    keys: int  # in one step: a power of two from 16 up, and for scoring at most SCORE_TILE
+    warps: int
+    stages: int  # of its loop's pipeline
+    occupancy: int  # programs to launch for each unit of the device
+
+
+def _score_tiling(columns: int, key_bytes: int) -> Tiling:
+    return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2)
+
+
+def _attend_tiling(heads: int, latent_format: str) -> Tiling:
+    return Tiling(keys=32, warps=4, stages=1, occupancy=2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Settings:
+    units: int  # the device's multiprocessors, or compute units
+    native_fp8: torch.dtype | None = None  # the flavour that it converts and multiplies; others are decoded by hand
+    plan_tokens: int = 512  # in one step of the planner
+    plan_warps: int = 8
+    store_tokens: int = 2  # of one program
+    store_warps: int = 2
+    quantise_rows: int = 16  # query heads of one program
+    quantise_warps: int = 4
+    score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
+    topk_warps: int = 8
+    topk_occupancy: int = 4
+    attend_heads: tuple[int, int] = (16, 16)  # the fewest and the most of one program
+    attend: Callable[[int, str], Tiling] = _attend_tiling  # by a program's heads, and the latent format

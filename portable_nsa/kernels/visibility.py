@@ -1,0 +1,35 @@
+"""Device functions for the rules of `Tokens`: what a token sees, and where those positions are stored."""
+
+import triton
+import triton.language as tl
+
+from ..tokens import Fault
+
+SLOT_FAULT = tl.constexpr(Fault.SLOT.value)
+
+
+@triton.jit
+def raise_fault(faults: tl.tensor, FAULT: tl.constexpr, where: tl.tensor) -> None:
+    tl.store(faults + FAULT + tl.zeros(where.shape, tl.int32), 1, where)
+
+
+@triton.jit
+def is_live(slot: tl.tensor, cache_slots: tl.tensor) -> tl.tensor:
+    return (slot >= 0) & (slot < cache_slots)
+
+
+@triton.jit
+def on_branch(position: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor) -> tl.tensor:
+    """Whether a tree's token sees a position below its `visible`."""
+    node = position - prefix
+    return (node < 0) | (((ancestors >> (node & 63).to(tl.int64)) & 1) != 0)
+
+
+@triton.jit
+def locate(
+    table_row: tl.tensor, position: tl.tensor, wanted: tl.tensor, page_size: tl.tensor, cache_slots: tl.tensor
+) -> tl.tensor:
+    """The int32 slots of the wanted positions, and -1 for the others and for those that lie outside the cache."""
+    page = tl.load(table_row + position // page_size, wanted, -1)
+    inside = (page >= 0) & (page < cache_slots // page_size)
+    return tl.where(inside, page.to(tl.int32) * page_size + position % page_size, -1)
