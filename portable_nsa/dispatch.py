@@ -97,6 +97,23 @@ def load(provider: Provider, target: Target) -> Kernels | str:
     return kernels
 
 
+def usable(target: Target) -> list[str]:
+    """The providers that load on this device."""
+    return [provider.name for provider in PROVIDERS if not isinstance(load(provider, target), str)]
+
+
+def operations(choice: str, target: Target) -> tuple[str, ...]:
+    """The operations that a provider has. "auto" and "native" answer for all of them."""
+    normalise(choice)
+    for provider in PROVIDERS:
+        if provider.name == choice:
+            kernels = load(provider, target)
+            if isinstance(kernels, str):
+                raise UnsupportedError(f"{choice} is unusable: {kernels}")
+            return tuple(kernels)
+    return OPERATIONS
+
+
 def _verdicts(operation: str, choices: tuple[str, ...], problem: Problem) -> Iterator[Verdict]:
     choice = choices[OPERATIONS.index(operation)]
     for provider in PROVIDERS:

@@ -1,0 +1,68 @@
+"""What a case is, and the ways in which one can end."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from .subject import Subject
+
+_Check = TypeVar("_Check", bound=Callable[..., None])
+
+SELECT = ("score", "topk")
+LAYER = ("plan", "store", "score", "topk", "attend")
+
+
+class Mismatch(AssertionError):
+    """The provider gave a wrong result."""
+
+
+class NotRun(Exception):
+    """The machine lacks something that the case needs."""
+
+
+class Size(enum.IntEnum):
+    SMALL = 0  # the quick level: bearable in an interpreter, an emulator or a sanitizer
+    MEDIUM = 1
+    LARGE = 2  # only on a GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    operations: tuple[str, ...]  # those under test
+    check: Callable[["Subject"], None]
+    size: Size = Size.SMALL
+    graph: bool = False  # whether it captures a graph and forbids synchronisation
+
+
+@dataclasses.dataclass
+class Group:
+    """The cases whose names start with `name/`. Unless they say otherwise, they test `operations`."""
+
+    name: str
+    operations: tuple[str, ...]
+    cases: list[Case] = dataclasses.field(default_factory=list)
+
+    def add(
+        self,
+        name: str,
+        check: Callable[..., None],
+        *arguments: Any,
+        operations: tuple[str, ...] | None = None,
+        size: Size = Size.SMALL,
+        graph: bool = False,
+    ) -> None:
+        """Adds the case `check(subject, *arguments)`."""
+        tested = operations or self.operations
+        self.cases.append(Case(f"{self.name}/{name}", tested, lambda subject: check(subject, *arguments), size, graph))
+
+    def case(self, *operations: str, size: Size = Size.SMALL, graph: bool = False) -> Callable[[_Check], _Check]:
+        """Adds a function as a case of the same name."""
+
+        def add(check: _Check) -> _Check:
+            self.add(check.__name__.replace("_", "-"), check, operations=operations, size=size, graph=graph)
+            return check
+
+        return add

@@ -1,0 +1,9 @@
+"""Every case, in the order of a step."""
+
+from . import attend, commit, faults, layer, plan, select, store, topk
+
+CASES = {
+    case.name: case
+    for module in (plan, store, topk, select, attend, commit, layer, faults)
+    for case in module.GROUP.cases
+}

@@ -1,0 +1,162 @@
+"""`attend` is within 1% of exact attention over the same cache bytes."""
+
+from dataclasses import replace
+
+import torch
+
+from ...errors import CapacityError
+from .. import checks
+from ..case import Group, Size
+from ..scene import Scene
+from ..spec import BRIEF, STEPS, WIDEST_TREE, Setup, Step
+from ..subject import Subject
+
+GROUP = Group("attend", ("attend",))
+_SETUP = Setup(index=None)
+_FNUZ = torch.float8_e4m3fnuz
+_V32_SCALE = 0.1352338
+
+
+def attends(subject: Subject, setup: Setup, step: Step = BRIEF, sink: bool = False, lse: bool = False) -> None:
+    scene = Scene(subject, replace(setup, index=None), step)
+    q, picks, plan = scene.stored(step).q, scene.random_picks(step), scene.plan(step)
+    sinks, sums, before = None, None, scene.pool.snapshot()
+    if sink:
+        sinks = 6 + 3 * subject.normal(setup.heads)  # around the lse, so that they matter
+        sinks[0], sinks[-1] = -torch.inf, 200
+    if lse:
+        out, sums = scene.attn.attend(plan, scene.cache, q, picks, sink=sinks, return_lse=True)
+    else:
+        out = scene.attn.attend(plan, scene.cache, q, picks, sink=sinks)
+    scene.check_output(step, q, picks, out, sums, sinks)
+    scene.pool.expect(before)
+    plan.check()
+
+
+for _name, _step in STEPS.items():
+    GROUP.add(_name, attends, _SETUP, _step)
+for _name, _setup in {
+    "raw": Setup(latent="fp8_raw"),
+    "fp16": Setup(dtype=torch.float16),
+    "fp16-plain": Setup(dtype=torch.float16, latent="plain"),
+    "fnuz": Setup(fp8=_FNUZ),
+    "fnuz-raw": Setup(fp8=_FNUZ, latent="fp8_raw"),
+    "free-scales": Setup(free_scales=True),
+    "free-scales-64-heads": Setup(free_scales=True, heads=64),
+    "slot-table": Setup(slot_table=True),
+    "int64-table": Setup(table_dtype=torch.int64),
+    "page-size-7": Setup(page_size=7),
+    "page-stride": Setup(page_gap=272),
+    "page-stride-unaligned": Setup(page_gap=4),
+    "1-head": Setup(heads=1),
+    "5-heads": Setup(heads=5),
+    "24-heads": Setup(heads=24),
+    "32-heads": Setup(heads=32),
+    "96-heads": Setup(heads=96),
+    "no-rope": Setup(rope_dim=0),
+    "small-geometry": Setup(heads=4, latent="plain", latent_dim=48, rope_dim=8, topk=16),
+    "1-pick": Setup(topk=1),
+    "77-picks": Setup(topk=77),
+    "batch-invariant": Setup(batch_invariant=True),
+}.items():
+    GROUP.add(_name, attends, _setup)
+for _format in ("fp8", "plain"):
+    for _heads in (8, 16, 64, 128):
+        _setup = Setup(latent=_format, heads=_heads, scale=_V32_SCALE if _heads in (16, 128) else 0.0625)
+        GROUP.add(f"{_format}-{_heads}-heads", attends, _setup)
+        _real = replace(_setup, topk=2048)
+        for _name, _step in (
+            ("one-request", Step([9000], 4)),
+            ("verify", Step([1000 + 211 * request for request in range(32)], 4)),
+            ("prefill", Step([8000, 0, -1], [301, 130, 2])),
+        ):
+            GROUP.add(f"serving-{_name}-{_format}-{_heads}-heads", attends, _real, _step, size=Size.LARGE)
+    for _heads in (8, 64):
+        _setup, _name = Setup(latent=_format, heads=_heads), f"{_format}-{_heads}-heads"
+        for _values in ("peaked", "wide", "huge", "tiny"):
+            GROUP.add(f"{_values}-{_name}", attends, replace(_setup, values=_values))
+        for _values in ("peaked", "wide"):
+            _real = replace(_setup, values=_values, topk=2048)
+            GROUP.add(f"serving-{_values}-{_name}", attends, _real, Step([5000] * 8, 4), True, True, size=Size.LARGE)
+        GROUP.add(f"sink-and-lse-{_name}", attends, _setup, Step([573, -1, 0], 1), True, True)
+GROUP.add("sink", attends, _SETUP, BRIEF, True, False)
+GROUP.add("lse", attends, _SETUP, BRIEF, False, True)
+GROUP.add("real-k", attends, Setup(topk=2048), Step([3000, 100], 1))
+GROUP.add("wider-than-real-k", attends, Setup(topk=4100), Step([5000], 2), size=Size.MEDIUM)
+GROUP.add("sink-and-lse-many-tokens", attends, _SETUP, Step([500, -1], [600, 3]), True, True, size=Size.LARGE)
+
+
+def _ignores(subject: Subject, setup: Setup, step: Step) -> None:
+    """Picks that are negative or unseen, anywhere in the row; whole blocks of them; and rows with nothing else."""
+    scene = Scene(subject, setup, step)
+    q, picks, plan = scene.stored(step).q, scene.random_picks(step), scene.plan(step)
+    junk = subject.tensor([-1, -2, -(2**31), 2**31 - 1, 1023, 1024, 2**20])
+    junk = junk[subject.integers(0, len(junk), *picks.shape)]
+    picks = torch.where(subject.uniform(*picks.shape) < 0.3, junk, picks)
+    # Every node of the request, of which each token sees only some.
+    nodes = scene.facts(step).prefixes[:, None] + torch.arange(64, device=subject.device)
+    picks = torch.where(picks >= nodes[:, :1], junk, picks)
+    picks[:, -64:] = nodes
+    picks[0, :192], picks[1] = -1, junk[1]
+    out, lse = scene.attn.attend(plan, scene.cache, q, picks, return_lse=True)
+    scene.check_output(step, q, picks, out, lse)
+    plan.check()
+
+
+GROUP.add("ignored-picks", _ignores, _SETUP, Step([573, 20], 3))
+GROUP.add("ignored-picks-64-heads", _ignores, Setup(index=None, heads=64), Step([573, 20], 3))
+GROUP.add("ignored-picks-plain", _ignores, Setup(index=None, latent="plain"), Step([573, 20], 3))
+GROUP.add("ignored-picks-tree", _ignores, _SETUP, STEPS["tree"])
+GROUP.add("ignored-picks-tree-of-64", _ignores, _SETUP, Step([9], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
+
+
+@GROUP.case()
+def extreme_logits(subject: Subject) -> None:
+    """All far below zero, all far above, all equal, and a maximum that rises to the last pick."""
+    step = Step([255], 4)
+    scene = Scene(subject, _SETUP, step)
+    q, positions = scene.stored(step).q, torch.arange(256, device=subject.device)
+    slots = scene.facts(step).locate(subject.tensor([0]), positions)
+    rows = scene.pool.decode_latent(scene.pool.latent_bytes(slots))
+    rows[:, 512], rows[:, 513] = 64, positions
+    scene.pool.put_latent_bytes(slots, scene.pool.encode_latent(rows.bfloat16()))
+    q[..., 512:514] = 0
+    q[0, :, 512], q[1, :, 512], q[2], q[3, :, 513] = -64, 64, 0, 16
+    picks = positions.int().repeat(4, 1)
+    out, lse = scene.attn.attend(scene.plan(step), scene.cache, q, picks, return_lse=True)
+    scene.check_output(step, q, picks, out, lse)
+
+
+@GROUP.case()
+def paired_and_strided(subject: Subject) -> None:
+    """Heads first, as a batched matmul leaves them; picks and the output cut from wider tensors; spare rows."""
+    scene = Scene(subject, _SETUP, BRIEF)
+    q, picks = scene.stored(BRIEF, BRIEF.num_tokens + 2).q, scene.random_picks(BRIEF)
+    nope, rope = q[..., :512].transpose(0, 1).contiguous().transpose(0, 1), torch.cat([q, q], dim=2)[..., 512:576]
+    whole = torch.full((8, len(q), 528), 7.0, dtype=q.dtype, device=subject.device).transpose(0, 1)
+    strided_picks = torch.cat([picks[:, :1], picks], dim=1)[:, 1:]
+    scene.attn.attend(scene.plan(BRIEF), scene.cache, (nope, rope), strided_picks, out=whole[..., 8:520])
+    scene.check_output(BRIEF, q, picks, whole[..., 8:520])
+    beside = torch.cat([whole[..., :8], whole[..., 520:]], dim=2)
+    checks.equal("the columns beside out", beside, torch.full_like(beside, 7.0))
+
+
+@GROUP.case()
+def plan_larger_than_batch(subject: Subject) -> None:
+    scene = Scene(subject, _SETUP, BRIEF)
+    q, picks = scene.stored(BRIEF).q, scene.random_picks(BRIEF)
+    plan = scene.attn.plan(scene.batch(BRIEF), max_requests=16, max_tokens=64)
+    scene.check_output(BRIEF, q, picks, scene.attn.attend(plan, scene.cache, q, picks))
+
+
+@GROUP.case()
+def pages_outside_cache(subject: Subject) -> None:
+    """Such a page hides its positions, and makes padding of a token that would be stored there."""
+    step = Step([700, 639], 2)
+    scene = Scene(subject, _SETUP, step)
+    q, picks = scene.stored(step).q, scene.random_picks(step)
+    scene.table[0, 2], scene.table[0, 5], scene.table[1, 10] = -1, scene.cache.num_slots // 64, 2**24
+    plan = scene.plan(step)
+    scene.check_output(step, q, picks, scene.attn.attend(plan, scene.cache, q, picks))
+    with checks.raises(CapacityError, "outside the cache"):
+        plan.check()

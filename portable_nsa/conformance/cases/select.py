@@ -1,0 +1,139 @@
+"""`select` picks each token's best positions."""
+
+from dataclasses import replace
+
+import torch
+
+from ...errors import CapacityError
+from .. import checks
+from ..case import SELECT, Group, Size
+from ..scene import Inputs, Scene
+from ..spec import BRANCHES, BRIEF, STEPS, WIDEST_TREE, Setup, Step
+from ..subject import Subject
+
+GROUP = Group("select", SELECT)
+_SETUP = Setup(latent=None)
+
+
+def check_select(scene: Scene, step: Step, inputs: Inputs) -> torch.Tensor:
+    plan, before = scene.plan(step), scene.pool.snapshot()
+    picks = scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights)
+    scene.check_picks(step, inputs, picks)
+    scene.pool.expect(before)
+    plan.check()
+    return picks
+
+
+def selects(subject: Subject, setup: Setup, step: Step = BRIEF) -> None:
+    scene = Scene(subject, replace(setup, latent=None), step)
+    check_select(scene, step, scene.stored(step))
+
+
+for _name, _step in STEPS.items():
+    GROUP.add(_name, selects, _SETUP, _step)
+    GROUP.add(f"{_name}-64-heads", selects, Setup(index_heads=64), _step)
+for _name, _setup in {
+    "plain": Setup(index="plain"),
+    "preshuffled": Setup(index="fp8_preshuffled"),
+    "fp16": Setup(dtype=torch.float16),
+    "fp16-plain": Setup(dtype=torch.float16, index="plain"),
+    "fnuz": Setup(fp8=torch.float8_e4m3fnuz),
+    "no-hadamard": Setup(hadamard=False),
+    "free-scales": Setup(free_scales=True),
+    "slot-table": Setup(slot_table=True),
+    "int64-table": Setup(table_dtype=torch.int64),
+    "page-size-7": Setup(page_size=7),
+    "page-size-48-preshuffled": Setup(page_size=48, index="fp8_preshuffled"),
+    "page-stride": Setup(page_gap=272),
+    "page-stride-unaligned": Setup(page_gap=4),
+    "1-head": Setup(index_heads=1),
+    "24-heads": Setup(index_heads=24),
+    "128-heads": Setup(index_heads=128),
+    "odd-k": Setup(topk=77),
+    "small-geometry": Setup(index_heads=4, index_dim=32, topk=16),
+    "wide-table": Setup(capacity=1 << 20),
+    "batch-invariant": Setup(batch_invariant=True),
+}.items():
+    GROUP.add(_name, selects, _setup)
+for _drafts in (3, 6, 9):
+    GROUP.add(f"{_drafts}-drafts", selects, _SETUP, Step([380, 252], _drafts))
+GROUP.add("real-k", selects, Setup(topk=2048), Step([4200, 2046], 4))
+GROUP.add("many-passes", selects, Setup(workspace_bytes=40 << 10), Step([900, 3, -1, 500], [9, 2, 1, 7]))
+GROUP.add("workspace-below-one-row", selects, Setup(workspace_bytes=1))
+GROUP.add("tree-of-64", selects, _SETUP, Step([230], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
+GROUP.add("first-prefill", selects, _SETUP, Step([0, 0], [330, 20]), size=Size.MEDIUM)
+
+_RAGGED = [1024, 131072, 2047, 2048, 65535, -1, 9000, 32768]
+for _heads in (32, 64):
+    _real = Setup(topk=2048, index_heads=_heads)
+    for _name, _setup, _step in (
+        ("decode", _real, Step([2000 + 61 * request for request in range(140)], 1)),
+        ("verify", _real, Step([32000 + 37 * request for request in range(32)], 4)),
+        ("ragged", _real, Step(_RAGGED, 3)),
+        ("ragged-slot-table", replace(_real, slot_table=True), Step(_RAGGED, 6)),
+        ("tree", _real, Step(_RAGGED, 6, parents=[BRANCHES])),
+        ("prefill", _real, Step([30000, 0, 1500], [1500, 2500, 1])),
+        ("prefill-in-passes", replace(_real, workspace_bytes=16 << 20), Step([30000, 0, 5000], [700, 2100, 33])),
+        ("longest", _real, Step([(1 << 20) - 4], 4)),
+    ):
+        GROUP.add(f"serving-{_name}-{_heads}-heads", selects, _setup, _step, size=Size.LARGE)
+
+
+@GROUP.case()
+def equal_scores(subject: Subject) -> None:
+    """Zero weights, zero queries and equal keys all tie, and the lowest positions win."""
+    step = Step([600], 3)
+    scene = Scene(subject, _SETUP, step)
+    inputs = scene.stored(step)
+    slots = scene.facts(step).locate(subject.tensor([0]), torch.arange(603, device=subject.device))
+    scene.pool.put_index_bytes(slots, scene.pool.index_bytes(slots[:1]).expand(603, -1))
+    inputs.index_weights[0], inputs.index_q[1] = 0, 0
+    checks.same_picks(check_select(scene, step, inputs), [list(range(256))] * 3)
+
+
+@GROUP.case()
+def weights_and_ranges(subject: Subject) -> None:
+    """Negative weights, heads of very different sizes, and scores far from 1 either way."""
+    step = Step([600], 4)
+    scene = Scene(subject, _SETUP, step)
+    inputs = scene.stored(step)
+    inputs.index_weights[0] = -inputs.index_weights[0].abs()
+    sizes = torch.exp2(subject.integers(-10, 10, 32).float()).bfloat16()
+    inputs.index_q[1] *= sizes[:, None]
+    inputs.index_weights[1] /= sizes
+    inputs.index_weights[2] *= 1e12
+    inputs.index_weights[3] *= 1e-12
+    check_select(scene, step, inputs)
+
+
+@GROUP.case()
+def strided_with_out(subject: Subject) -> None:
+    """bf16 weights and queries cut from wider tensors, more rows than the plan has, and the caller's own output."""
+    scene = Scene(subject, _SETUP, BRIEF)
+    inputs = scene.stored(BRIEF, BRIEF.num_tokens + 3)
+    index_q = torch.cat([inputs.index_q] * 2, dim=2).transpose(0, 1).contiguous().transpose(0, 1)[..., 128:]
+    weights = inputs.index_weights.bfloat16().T.contiguous().T
+    whole = torch.full((len(index_q), 259), 12345, dtype=torch.int32, device=subject.device)
+    scene.attn.select(scene.plan(BRIEF), scene.cache, index_q, weights, out=whole[:, 1:257])
+    scene.check_picks(BRIEF, inputs._replace(index_weights=weights), whole[:, 1:257])
+    checks.equal("the columns beside out", whole[:, [0, 257, 258]], [[12345] * 3] * len(whole))
+
+
+@GROUP.case()
+def plan_larger_than_batch(subject: Subject) -> None:
+    scene = Scene(subject, _SETUP, BRIEF)
+    inputs, plan = scene.stored(BRIEF), scene.attn.plan(scene.batch(BRIEF), max_requests=16, max_tokens=64)
+    scene.check_picks(BRIEF, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights))
+
+
+@GROUP.case()
+def pages_outside_cache(subject: Subject) -> None:
+    """Such a page hides its positions, and makes padding of a token that would be stored there."""
+    step = Step([700, 638], 4)
+    scene = Scene(subject, _SETUP, step)
+    inputs = scene.stored(step)
+    scene.table[0, 2], scene.table[0, 5], scene.table[1, 10] = -1, scene.cache.num_slots // 64, 2**24
+    plan = scene.plan(step)
+    scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights))
+    with checks.raises(CapacityError, "outside the cache"):
+        plan.check()

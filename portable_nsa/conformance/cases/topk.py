@@ -1,0 +1,150 @@
+"""`topk` is exact, on the rows that defeat radix, sampling and threshold methods."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...attention import topk
+from .. import checks, oracle
+from ..case import Group, Size
+from ..subject import Subject
+
+GROUP = Group("topk", ("topk",))
+_Row = Callable[[Subject, Tensor], Tensor]  # from the positions, as fp32, to their scores
+
+
+def _among(*values: float) -> _Row:
+    return lambda subject, at: subject.tensor(values, torch.float32)[subject.integers(0, len(values), len(at))]
+
+
+def _sprinkled(value: float, share: float) -> _Row:
+    return lambda subject, at: subject.normal(len(at)).masked_fill(subject.uniform(len(at)) < share, value)
+
+
+def _bits(low: int, stop: int) -> _Row:
+    return lambda subject, at: subject.integers(low, stop, len(at)).int().view(torch.float32)
+
+
+def _every(period: int, gain: float) -> _Row:
+    """Misleads a sample of every `period`-th score."""
+    return lambda subject, at: subject.normal(len(at)) + gain * (at % period == 0)
+
+
+_ROWS: dict[str, list[_Row]] = {
+    "random": [
+        lambda subject, at: subject.normal(len(at)),
+        lambda subject, at: -subject.uniform(len(at)) - 1,
+        lambda subject, at: subject.normal(len(at)).mul(12).exp(),
+        _bits(-(2**31), 2**31),
+    ],
+    "sorted": [
+        lambda subject, at: at,
+        lambda subject, at: -at,
+        lambda subject, at: at // 100,
+        lambda subject, at: -(at - len(at) // 2).abs(),
+    ],
+    "periodic": [
+        lambda subject, at: at % 2,
+        lambda subject, at: at % 257,
+        _every(4, 50),
+        _every(32, 50),
+        _every(16, -50),
+        lambda subject, at: subject.normal(len(at)) + 50 * (at % 1024 < 32),
+    ],
+    "ties": [
+        _among(1.5),
+        _among(-2, 0, 1, 3),
+        _among(0.0, -0.0),
+        lambda subject, at: subject.normal(len(at)).bfloat16().float(),
+        lambda subject, at: (subject.normal(len(at)) - 3).relu(),
+    ],
+    "close": [
+        _bits(0x3F800000, 0x3F800004),
+        _bits(0x3F800000, 0x3F801000),
+        lambda subject, at: _bits(0, 300)(subject, at) * _among(1, -1)(subject, at),  # subnormals
+        lambda subject, at: 1e5 + subject.normal(len(at)),  # all above fp16's range
+        lambda subject, at: (
+            (1 + subject.uniform(len(at)) * 1e-4).masked_fill(at == 5, 3e38).masked_fill(at == 9, -3e38)
+        ),
+    ],
+    "not-finite": [
+        _sprinkled(torch.nan, 0.5),
+        _sprinkled(-torch.inf, 0.999),
+        _sprinkled(torch.inf, 0.001),
+        _sprinkled(torch.inf, 0.6),
+        _among(torch.nan, -torch.inf),
+        _bits(-0x800010, -0x7FFF00),  # the lowest finite values, -inf, and NaNs with the sign bit
+    ],
+}
+
+
+def check_topk(subject: Subject, scores: Tensor, lengths: Sequence[int] | Tensor, k: int) -> None:
+    """The right picks, and the same bits from a second call. Scores past a row's length would all win."""
+    counts = torch.as_tensor(lengths, dtype=torch.int32, device=subject.device)
+    scores.masked_fill_(torch.arange(scores.shape[1], device=subject.device) >= counts[:, None], torch.inf)
+    before = scores.clone()
+    picks = topk(scores, counts, k, kernels=subject.kernels)
+    checks.same_bits("scores, which are only to be read", scores, before)
+    checks.same_picks(picks, oracle.topk(scores, counts, k))
+    checks.same_bits("picks of a second call", topk(scores, counts, k, kernels=subject.kernels), picks)
+
+
+def _adversarial(subject: Subject, rows: list[_Row], width: int, k: int, copies: int = 1) -> None:
+    positions = torch.arange(width, dtype=torch.float32, device=subject.device)
+    scores = torch.stack([row(subject, positions) for row in rows * copies])
+    check_topk(subject, scores, [width - 13 * number for number in range(len(scores))], k)
+
+
+for _name, _rows in _ROWS.items():
+    GROUP.add(_name, _adversarial, _rows, 9000, 2048)
+    GROUP.add(f"{_name}-128k", _adversarial, _rows, 1 << 17, 2048, size=Size.MEDIUM)
+    GROUP.add(f"{_name}-1m", _adversarial, _rows, 1 << 20, 2048, size=Size.LARGE)
+    GROUP.add(f"{_name}-many-rows", _adversarial, _rows, 40000, 2048, 80, size=Size.LARGE)
+for _k in (1, 77, 2047, 5000):
+    GROUP.add(f"k-{_k}", _adversarial, [_ROWS["random"][0], _ROWS["ties"][1]], 6000, _k)
+
+
+@GROUP.case()
+def lengths_around_k(subject: Subject) -> None:
+    scores = subject.normal(8, 2304)
+    scores[:, 1] = torch.nan
+    scores[:, 2] = -torch.inf
+    check_topk(subject, scores, [0, 1, 3, 2047, 2048, 2049, 2050, 2304], 2048)
+
+
+@GROUP.case()
+def narrower_than_k(subject: Subject) -> None:
+    check_topk(subject, subject.normal(2, 5), [5, 2], 2048)
+
+
+@GROUP.case()
+def unaligned_rows(subject: Subject) -> None:
+    check_topk(subject, subject.normal(4, 4103)[:, 1:-1], [4101, 4100, 2051, 4099], 2048)
+
+
+@GROUP.case()
+def negative_length(subject: Subject) -> None:
+    check_topk(subject, subject.normal(3, 2304), [-1, 2304, -(2**31)], 2048)
+
+
+@GROUP.case(size=Size.LARGE)
+def length_past_row(subject: Subject) -> None:
+    """Only lengths on a GPU can be too long without an error."""
+    check_topk(subject, subject.normal(3, 4096), [4097, 2**31 - 1, 5000], 2048)
+
+
+@GROUP.case(size=Size.LARGE)
+def ragged_rows(subject: Subject) -> None:
+    for rows, width in ((1, 300001), (7, 150000), (130, 70000), (3000, 9000)):
+        check_topk(subject, subject.normal(rows, width), subject.integers(0, width + 1, rows), 2048)
+
+
+@GROUP.case(graph=True)
+def graph(subject: Subject) -> None:
+    scores, lengths = subject.normal(4, 70000), subject.tensor([1, 1, 1, 1])
+    replay = subject.replayable(lambda: topk(scores, lengths, 2048, kernels=subject.kernels))
+    for counts in ([70000, 3000, 0, 2048], [5, 69999, 40000, 2049]):
+        scores.copy_(subject.normal(4, 70000).bfloat16())
+        lengths.copy_(subject.tensor(counts))
+        checks.same_picks(replay(), oracle.topk(scores, lengths, 2048))
