@@ -29,10 +29,8 @@ def encode(values: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
     sign = (bits >> 24) & 0x80
     is_nan = (bits & 0x7FFFFFFF) > _INFINITY_BITS
     if FNUZ:
-        code = tl.where(is_nan, 0x80, tl.where(code == 0, 0, code | sign))
-    else:
-        code = tl.where(is_nan, 0x7F, code) | sign
-    return code.to(tl.uint8)
+        sign = tl.where(code == 0, 0, sign)  # it has no negative zero
+    return tl.where(is_nan, 0x80 if FNUZ else sign | 0x7F, code | sign).to(tl.uint8)
 
 
 @triton.jit

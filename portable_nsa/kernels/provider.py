@@ -7,8 +7,8 @@ import triton
 from ..errors import UnsupportedError
 from ..ops import Kernel, Kernels
 from ..target import Target
-from . import commit, plan, store
-from .settings import Settings
+from . import accept, attend, commit, plan, score, store, topk
+from .settings import Settings, Tiling
 
 
 def load(target: Target) -> Kernels:
@@ -20,7 +20,17 @@ def load(target: Target) -> Kernels:
 
     interpreter.install()
     # The interpreter's time goes by steps, whatever their size.
-    return build(Settings(target.units, store_tokens=128, quantise_rows=1024))
+    wide = Tiling(keys=128, warps=4, stages=1, occupancy=2)
+    return build(
+        Settings(
+            target.units,
+            store_tokens=128,
+            quantise_rows=1024,
+            score=lambda *_: wide,
+            attend_heads=(8, 64),
+            attend=lambda *_: wide,
+        )
+    )
 
 
 def build(settings: Settings) -> Kernels:
@@ -28,5 +38,9 @@ def build(settings: Settings) -> Kernels:
     return {
         "plan": Kernel(functools.partial(plan.plan, settings)),
         "store": Kernel(functools.partial(store.store, settings)),
+        "score": Kernel(functools.partial(score.score, settings), score.objections, packs=True),
+        "topk": Kernel(functools.partial(topk.topk, settings)),
+        "attend": Kernel(functools.partial(attend.attend, settings), attend.objections),
+        "accept": accept.KERNEL,
         "commit": Kernel(functools.partial(commit.commit, settings)),
     }

@@ -20,6 +20,10 @@ def _score_tiling(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2)
 
 
+def _topk_launch(crowded: bool) -> tuple[int, int]:
+    return 8, 4
+
+
 def _attend_tiling(heads: int, latent_format: str) -> Tiling:
     return Tiling(keys=32, warps=4, stages=1, occupancy=2)
 
@@ -35,7 +39,6 @@ class Settings:
     quantise_rows: int = 16  # query heads of one program
     quantise_warps: int = 4
     score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
-    topk_warps: int = 8
-    topk_occupancy: int = 4
+    topk: Callable[[bool], tuple[int, int]] = _topk_launch  # warps and occupancy, by whether rows outnumber units
     attend_heads: tuple[int, int] = (16, 16)  # the fewest and the most of one program
     attend: Callable[[int, str], Tiling] = _attend_tiling  # by a program's heads, and the latent format

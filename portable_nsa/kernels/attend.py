@@ -1,0 +1,288 @@
+"""Attends to the picked rows: `softmax(scale * q . latent)` over their latent values.
+
+A program takes one token, HEADS heads and one split of the picks. It turns its picks into slots, then streams their
+rows KEYS at a time through an online softmax. Keys are the long side of both matrix products, so few heads cost little.
+Rows are handled in tiles of one scale each. fp8 values enter the products unscaled and exact, as fp16, and the scales
+go on the logits and the probabilities. A small batch is split to fill the device, and `merge` joins the parts.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from ..cache import SCALE_TILE
+from ..ops import AttendCall, Problem
+from . import fp8
+from .launch import blocks, launchable, padded
+from .merge import MAX_SPLITS, finish, merge
+from .settings import Settings
+from .visibility import SLOT_FAULT, is_live, locate, on_branch, raise_fault
+
+MAX_LATENT_DIM = 512
+MAX_ROPE_DIM = 128
+_LEAST_SPLIT = 64  # picks
+_PICKS = tl.constexpr(512)  # turned into slots at once
+_FP16_PEAK = tl.constexpr(14)  # operands are scaled to reach 2 ** this, which leaves the most room below
+
+
+def objections(problem: Problem) -> list[str]:
+    config, found = problem.config, []
+    assert config is not None
+    if problem.dtype == torch.float32:
+        found.append("takes bf16 or fp16, not fp32")
+    if config.latent_dim > MAX_LATENT_DIM:
+        found.append(f"takes a latent_dim of at most {MAX_LATENT_DIM}, not {config.latent_dim}")
+    if config.rope_dim > MAX_ROPE_DIM:
+        found.append(f"takes a rope_dim of at most {MAX_ROPE_DIM}, not {config.rope_dim}")
+    return found
+
+
+def attend(settings: Settings, call: AttendCall) -> None:
+    tokens, cache, layout, latent = call.tokens, call.cache, call.cache._layout, call.cache._latent
+    assert latent is not None and layout.latent_format is not None
+    (rows, heads, dim), width, device = call.out.shape, call.picks.shape[1], call.out.device
+    head_block = min(padded(heads, settings.attend_heads[0]), settings.attend_heads[1])
+    head_blocks, tiling = blocks(heads, head_block), settings.attend(head_block, layout.latent_format)
+    wanted = 1 if call.batch_invariant else settings.units * tiling.occupancy // (call.limit * head_blocks)
+    split = blocks(width, tiling.keys * max(1, min(wanted, MAX_SPLITS, width // _LEAST_SPLIT))) * tiling.keys
+    splits = blocks(width, split)
+    parts = part_sums = None
+    if splits > 1:
+        parts = torch.empty((call.limit, heads, splits, dim), dtype=torch.float32, device=device)
+        part_sums = torch.empty((call.limit, heads, splits), dtype=torch.float32, device=device)
+    tile = min(padded(dim, 16), SCALE_TILE)
+    _attend[((call.limit if splits > 1 else rows) * head_blocks, splits)](
+        call.q_nope,
+        *call.q_nope.stride()[:2],
+        call.q_rope,
+        *call.q_rope.stride()[:2],
+        latent,
+        *latent.stride()[:2],
+        call.out,
+        *call.out.stride()[:2],
+        call.lse,
+        call.sink,
+        parts,
+        part_sums,
+        call.picks,
+        call.picks.stride(0),
+        torch.empty((call.limit, splits * split), dtype=torch.int32, device=device),
+        tokens.table,
+        tokens.table.stride(0),
+        tokens.rows,
+        tokens.slots,
+        tokens.visible,
+        tokens.prefixes,
+        tokens.ancestors if tokens.shape.trees else None,
+        tokens.faults,
+        call.limit,
+        cache.num_slots,
+        tokens.shape.page_size,
+        heads,
+        width,
+        split,
+        call.scale * math.log2(math.e),
+        HEADS=head_block,
+        DIM=dim,
+        TILE=tile,
+        TILES=blocks(dim, tile),
+        ROPE_DIM=cache.config.rope_dim,
+        ROPE_WIDTH=padded(cache.config.rope_dim, 16),
+        CACHE_PAGE=0 if latent.stride(0) == cache.page_size * latent.stride(1) else cache.page_size,
+        FORMAT=layout.latent_format,
+        FNUZ=layout.fp8 == torch.float8_e4m3fnuz,
+        NATIVE=layout.fp8 == settings.native_fp8,
+        KEYS=tiling.keys,
+        STAGES=tiling.stages,
+        num_warps=tiling.warps,
+    )
+    if parts is not None and part_sums is not None:
+        merge(call, parts, part_sums)
+
+
+@launchable(
+    *("q_nope", "nope_token_stride", "nope_head_stride", "q_rope", "rope_token_stride", "rope_head_stride"),
+    *("latent", "page_stride", "row_stride", "out", "out_token_stride", "out_head_stride", "parts", "found"),
+)
+def _attend(
+    q_nope: tl.tensor,
+    nope_token_stride: tl.int64,
+    nope_head_stride: tl.int64,
+    q_rope: tl.tensor,
+    rope_token_stride: tl.int64,
+    rope_head_stride: tl.int64,
+    latent: tl.tensor,
+    page_stride: tl.int64,
+    row_stride: tl.int64,
+    out: tl.tensor,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: tl.tensor,
+    sink: tl.tensor,
+    parts: tl.tensor,
+    part_sums: tl.tensor,
+    picks: tl.tensor,
+    pick_stride: tl.int64,
+    found: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.int64,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    prefixes: tl.tensor,
+    ancestors: tl.tensor,
+    faults: tl.tensor,
+    limit: tl.int32,
+    cache_slots: tl.int32,
+    table_page: tl.int32,
+    heads: tl.int32,
+    width: tl.int32,
+    split: tl.int32,
+    scale: tl.float32,  # to base 2, like every logit here
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
+    CACHE_PAGE: tl.constexpr,  # 0 where rows are evenly spaced across pages
+    FORMAT: tl.constexpr,
+    FNUZ: tl.constexpr,
+    NATIVE: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    head_blocks, part, splits = tl.cdiv(heads, HEADS), tl.program_id(1), tl.num_programs(1)
+    token = (tl.program_id(0) // head_blocks).to(tl.int64)
+    head = (tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS)).to(tl.int64)
+    given = token < limit
+    live = is_live(tl.load(slots + token, given, -1), cache_slots)
+    seen = tl.load(visible + token, given, 0)
+    table_row = table + tl.load(rows + token, given, 0).to(tl.int64) * table_stride
+
+    # Every head block of a token writes the same slots here, and reads them only after its own writes.
+    found += (token * splits + part) * (split // KEYS) * KEYS
+    count = 0
+    for first in range(0, tl.where(given, split, 0), _PICKS):
+        place = first + tl.arange(0, _PICKS)
+        column = part * split + place
+        pick = tl.load(picks + token * pick_stride + column, (place < split) & (column < width), -1)
+        wanted = live & (pick >= 0) & (pick < seen)
+        if ancestors is not None:
+            wanted &= on_branch(pick, tl.load(prefixes + token), tl.load(ancestors + token))
+        located = locate(table_row, pick, wanted, table_page, cache_slots)
+        raise_fault(faults, SLOT_FAULT, wanted & (located < 0))
+        tl.store(found + place, located, place < split)
+        count = tl.maximum(count, tl.max(tl.where(located >= 0, place + 1, 0), 0))
+
+    real = given & (head < heads)
+    queries, factors, sums = (), (), ()
+    for tile in tl.static_range(TILES):
+        starts = q_nope + token * nope_token_stride + head * nope_head_stride + tile * TILE
+        query, factor = _query(starts, real, DIM - tile * TILE, TILE, FORMAT != "plain")
+        queries, factors = queries + (query,), factors + (factor * scale,)  # noqa: RUF005 - Triton has no unpacking
+        sums += (tl.zeros((TILE, HEADS), tl.float32),)
+    if ROPE_DIM > 0:
+        starts = q_rope + token * rope_token_stride + head * rope_head_stride
+        rope_query, rope_factor = _query(starts, real, ROPE_DIM, ROPE_WIDTH, FORMAT == "fp8_raw")
+    tl.debug_barrier()
+
+    peak = tl.full((HEADS,), -3e38, tl.float32)
+    totals = tl.zeros((KEYS, HEADS), tl.float32)
+    for first in tl.range(0, count, KEYS, num_stages=STAGES):
+        slot = tl.load(found + first + tl.arange(0, KEYS))
+        picked = slot >= 0
+        if CACHE_PAGE == 0:
+            row = latent + slot.to(tl.int64) * row_stride
+        else:
+            row = latent + (slot // CACHE_PAGE).to(tl.int64) * page_stride
+            row += (slot % CACHE_PAGE).to(tl.int64) * row_stride
+
+        logits = tl.zeros((KEYS, HEADS), tl.float32)
+        if ROPE_DIM > 0:
+            if FORMAT == "fp8":
+                rope_row = (row + DIM + 4 * TILES).to(tl.pointer_type(tl.bfloat16))
+                logits = _rope_dot(_values(rope_row, picked, ROPE_DIM, ROPE_WIDTH, FNUZ, NATIVE), rope_query)
+            else:
+                logits = tl.dot(_values(row + DIM, picked, ROPE_DIM, ROPE_WIDTH, FNUZ, NATIVE), rope_query)
+            logits *= (rope_factor * scale)[None, :]
+        tiles, scales, largest = (), (), tl.full((KEYS,), 2.0**-60, tl.float32)
+        for tile in tl.static_range(TILES):
+            tiles += (_values(row + tile * TILE, picked, DIM - tile * TILE, TILE, FNUZ, NATIVE),)
+            dots = tl.dot(tiles[tile], queries[tile]) * factors[tile][None, :]
+            if FORMAT == "fp8":
+                scales += (tl.load((row + DIM).to(tl.pointer_type(tl.float32)) + tile, picked, 0.0),)
+                largest = tl.maximum(largest, scales[tile])
+                dots *= scales[tile][:, None]
+            logits += dots
+        logits = tl.where(picked[:, None], logits, -float("inf"))
+
+        # The peak follows probability times scale, which is what must fit fp16.
+        lift = tl.log2(largest)[:, None] if FORMAT == "fp8" else 0.0
+        new_peak = tl.maximum(peak, tl.max(logits + lift, 0))
+        decay = tl.exp2(peak - new_peak)[None, :]
+        peak = new_peak
+        # The bound acts only on logits so large that adding the lift to them was rounded away.
+        weights = tl.exp2(tl.minimum(logits - peak[None, :], 1.0 - lift, tl.PropagateNan.ALL) + _FP16_PEAK)
+        totals = totals * decay + weights
+        updated = ()
+        for tile in tl.static_range(TILES):
+            scaled = weights * scales[tile][:, None] if FORMAT == "fp8" else weights
+            updated += (tl.dot(tl.trans(tiles[tile]), scaled.to(tiles[tile].dtype), sums[tile] * decay),)
+        sums = updated
+
+    total = tl.sum(totals, 0)
+    log_sum = peak + (tl.log2(total) - _FP16_PEAK)
+    share = tl.where(total == 0, 0.0, 1 / total)
+    if parts is None:
+        share *= finish(log_sum, lse, sink, token, head, heads)
+        starts = out + token * out_token_stride + head * out_head_stride
+    else:
+        entry = (token * heads + head) * splits + part
+        tl.store(part_sums + entry, log_sum, head < heads)
+        starts = parts + entry * DIM
+    for tile in tl.static_range(TILES):
+        dims = tile * TILE + tl.arange(0, TILE)[:, None]
+        tl.store(starts[None, :] + dims, sums[tile] * share[None, :], (head < heads)[None, :] & (dims < DIM))
+
+
+@triton.jit
+def _query(
+    starts: tl.tensor, real: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr, AS_FP16: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[WIDTH, heads] of queries, and for each head the power of two that restores what fitting it to fp16 took."""
+    dims = tl.arange(0, WIDTH)[:, None]
+    query = tl.load(starts[None, :] + dims, real[None, :] & (dims < DIM), 0.0)
+    factor = tl.full(real.shape, 1.0, tl.float32)
+    if AS_FP16 and query.dtype != tl.float16:
+        wide = query.to(tl.float32)
+        exponent = tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 0) >> 23
+        exponent = tl.maximum(exponent - _FP16_PEAK, 1)
+        factor = (exponent << 23).to(tl.float32, bitcast=True)
+        query = (wide * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[None, :]).to(tl.float16)
+    return query, factor
+
+
+@triton.jit
+def _values(
+    rows: tl.tensor, picked: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr, FNUZ: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    """[rows, WIDTH] of the first DIM values, with fp8 decoded and zeros for the rest."""
+    dims = tl.arange(0, WIDTH)[None, :]
+    values = tl.load(rows[:, None] + dims, picked[:, None] & (dims < DIM), 0)
+    if values.dtype == tl.uint8:
+        values = fp8.decode(values, FNUZ, NATIVE)
+    return values
+
+
+@triton.jit
+def _rope_dot(keys: tl.tensor, query: tl.tensor) -> tl.tensor:
+    """bf16 keys times queries. An fp16 query is the exact sum of two bf16."""
+    if query.dtype == tl.bfloat16:
+        dots = tl.dot(keys, query)
+    else:
+        high = query.to(tl.float32).to(tl.bfloat16)
+        dots = tl.dot(keys, high, tl.dot(keys, (query.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)))
+    return dots

@@ -1,0 +1,233 @@
+"""Scores positions, `sum_h weight[t, h] * relu(index_q[t, h] . index_k[s])`, packed by the plan's schedule.
+
+A pass's tiles are shared evenly among a fixed number of programs. A program keeps one group's queries, all heads of all
+its tokens, as the columns of a matrix product, and streams that group's keys through it as the rows, KEYS at a time.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+
+from ..ops import Problem, ScoreCall, TopkCall
+from ..tokens import SCORE_TILE
+from . import fp8
+from .launch import launchable, padded
+from .quantise import quantise_queries
+from .settings import Settings
+from .visibility import SLOT_FAULT, is_live, locate, on_branch, raise_fault
+
+MAX_HEADS = 128
+MAX_DIM = 256
+_TILE = tl.constexpr(SCORE_TILE)
+_PROBES = tl.constexpr(256)  # in one step of the search for a tile's group
+
+
+def objections(problem: Problem) -> list[str]:
+    config, shape = problem.config, problem.plan
+    assert config is not None and shape is not None
+    found = []
+    if problem.dtype == torch.float32 and problem.cache and problem.cache.index_format == "plain":
+        found.append("takes plain index keys of bf16 or fp16, not fp32")
+    if config.index_heads > MAX_HEADS:
+        found.append(f"takes at most {MAX_HEADS} index heads, not {config.index_heads}")
+    if config.index_dim > MAX_DIM:
+        found.append(f"takes an index_dim of at most {MAX_DIM}, not {config.index_dim}")
+    if (needed := 4 * shape.schedule.scratch) > shape.workspace_bytes:
+        found.append(f"needs workspace_bytes of {needed} for a table this wide, not {shape.workspace_bytes}")
+    return found
+
+
+def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
+    tokens, cache, layout, shape = call.tokens, call.cache, call.cache._layout, call.tokens.shape
+    schedule, index, heads, dim = shape.schedule, cache._index, *call.index_q.shape[1:]
+    assert index is not None
+    plain = layout.index_format == "plain"
+    queries, weights = (call.index_q, call.weights) if plain else quantise_queries(settings, call)
+    native = not plain and layout.fp8 == settings.native_fp8
+    group, head_columns, width = padded(schedule.group), padded(heads, 16), padded(dim, 32)
+    tiling = settings.score(group * head_columns, width * (1 if native else 2))
+    scratch = torch.empty(schedule.scratch, dtype=torch.float32, device=call.out.device)
+    for pass_index in range(schedule.passes):
+        _score[(settings.units * tiling.occupancy,)](
+            queries,
+            *queries.stride()[:2],
+            weights,
+            *weights.stride(),
+            index,
+            *index.stride()[:2],
+            scratch,
+            tokens.table,
+            tokens.table.stride(0),
+            tokens.rows,
+            tokens.positions,
+            tokens.slots,
+            tokens.visible,
+            tokens.prefixes,
+            tokens.ancestors if shape.trees else None,
+            tokens.group_sizes,
+            tokens.tile_starts,
+            tokens.tile_stops,
+            tokens.score_offsets,
+            tokens.pass_starts,
+            tokens.faults,
+            pass_index,
+            call.num_tokens,
+            cache.num_slots,
+            shape.topk,
+            heads,
+            HEADS=head_columns,
+            GROUP=group,
+            DIM=dim,
+            WIDTH=width,
+            TABLE_PAGE=shape.page_size,
+            CACHE_PAGE=cache.page_size,
+            FORMAT=layout.index_format,
+            FNUZ=layout.fp8 == torch.float8_e4m3fnuz,
+            NATIVE=native,
+            KEYS=tiling.keys,
+            STAGES=tiling.stages,
+            num_warps=tiling.warps,
+        )
+        yield call.packed(scratch, pass_index)
+
+
+@launchable("queries", "token_stride", "head_stride", "index", "page_stride", "row_stride", "scratch")
+def _score(
+    queries: tl.tensor,
+    token_stride: tl.int64,
+    head_stride: tl.int64,
+    weights: tl.tensor,
+    weight_token_stride: tl.int64,
+    weight_head_stride: tl.int64,
+    index: tl.tensor,
+    page_stride: tl.int64,
+    row_stride: tl.int64,
+    scratch: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.int64,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    prefixes: tl.tensor,
+    ancestors: tl.tensor,
+    group_sizes: tl.tensor,
+    tile_starts: tl.tensor,
+    tile_stops: tl.tensor,
+    score_offsets: tl.tensor,
+    pass_starts: tl.tensor,
+    faults: tl.tensor,
+    pass_index: tl.int32,
+    num_tokens: tl.int32,
+    cache_slots: tl.int32,
+    topk: tl.int64,
+    heads: tl.int32,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TABLE_PAGE: tl.constexpr,
+    CACHE_PAGE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    FNUZ: tl.constexpr,
+    NATIVE: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    # Queries may cover fewer tokens than the plan holds.
+    pass_stop = tl.minimum(tl.load(pass_starts + pass_index + 1), tl.load(tile_stops + num_tokens - 1))
+    pass_start = tl.load(pass_starts + pass_index)
+    pass_tiles = tl.maximum(pass_stop - pass_start, 0).to(tl.int64)
+    tile = pass_start + (pass_tiles * tl.program_id(0) // tl.num_programs(0)).to(tl.int32)
+    last_tile = pass_start + (pass_tiles * (tl.program_id(0) + 1) // tl.num_programs(0)).to(tl.int32)
+    dims, members, columns = tl.arange(0, WIDTH), tl.arange(0, GROUP), tl.arange(0, GROUP * HEADS)
+    while tile < last_tile:
+        leader = _first_above(tile_stops, num_tokens, tile)
+        size = tl.minimum(tl.load(group_sizes + leader), num_tokens - leader)
+        first_tile, stop_tile = tl.load(tile_starts + leader), tl.minimum(tl.load(tile_stops + leader), last_tile)
+        table_row = table + tl.load(rows + leader).to(tl.int64) * table_stride
+
+        token, member = leader + members, members < size
+        scored = is_live(tl.load(slots + token, member, -1), cache_slots)
+        scored &= tl.load(positions + token, member, 0) >= topk
+        seen = tl.where(scored, tl.load(visible + token, member, 0), 0)
+        reach = tl.max(seen, 0)
+        outputs = scratch + tl.load(score_offsets + token, member, 0).to(tl.int64) * _TILE
+        if ancestors is not None:
+            prefix, lineage = tl.load(prefixes + token, member, 0), tl.load(ancestors + token, member, 0)
+
+        owner, head = (leader + columns // HEADS).to(tl.int64), (columns % HEADS).to(tl.int64)
+        real = (columns // HEADS < size) & (head < heads)
+        weight = tl.load(weights + owner * weight_token_stride + head * weight_head_stride, real, 0.0).to(tl.float32)
+        starts = queries + owner * token_stride + head * head_stride
+        query = tl.load(starts[None, :] + dims[:, None], real[None, :] & (dims < DIM)[:, None], 0)
+        query = _operand(query, FORMAT, FNUZ, NATIVE)
+
+        lost = tl.zeros((KEYS,), tl.int1)
+        for first in tl.range((tile - first_tile) * _TILE, (stop_tile - first_tile) * _TILE, KEYS, num_stages=STAGES):
+            position = first + tl.arange(0, KEYS)
+            stored, page, offset = _find_keys(table_row, first, reach, cache_slots, TABLE_PAGE, CACHE_PAGE, KEYS)
+            lost |= (position < reach) & ~stored
+            pages = index + page.to(tl.int64) * page_stride
+            if FORMAT == "plain":
+                places = (offset.to(tl.int64) * row_stride)[:, None] + dims[None, :]
+            else:
+                places = fp8.key_bytes(offset, dims, DIM, FORMAT == "fp8_preshuffled")
+            keys = tl.load(pages[:, None] + places, (dims < DIM)[None, :], 0)
+            dots = tl.dot(_operand(keys, FORMAT, FNUZ, NATIVE), query)
+            terms = tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * weight[None, :]
+            sums = tl.sum(tl.reshape(terms, (KEYS, GROUP, HEADS)), 2)
+            if FORMAT != "plain":
+                sums *= tl.load((pages + CACHE_PAGE * DIM).to(tl.pointer_type(tl.float32)) + offset)[:, None]
+            shown = stored[:, None] & (position[:, None] < seen[None, :])
+            if ancestors is not None:
+                shown &= on_branch(position[:, None], prefix[None, :], lineage[None, :])
+            tl.store(outputs[None, :] + position[:, None], tl.where(shown, sums, -float("inf")), scored[None, :])
+        raise_fault(faults, SLOT_FAULT, lost)
+        tile = stop_tile
+
+
+@triton.jit
+def _first_above(ascending: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """The index of the first entry above `bound`. Wide steps, because each costs a wait for memory."""
+    start, stop = 0, count
+    while start < stop:
+        step = tl.cdiv(stop - start, _PROBES)
+        probe = start + (tl.arange(0, _PROBES) + 1) * step - 1
+        start += step * tl.sum((tl.load(ascending + probe, probe < stop, bound + 1) <= bound).to(tl.int32), 0)
+        stop = tl.minimum(stop, start + step - 1)
+    return start
+
+
+@triton.jit
+def _find_keys(
+    table_row: tl.tensor,
+    first: tl.tensor,
+    reach: tl.tensor,
+    cache_slots: tl.tensor,
+    TABLE_PAGE: tl.constexpr,
+    CACHE_PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Whether each of KEYS positions is in the cache, and its page and offset, which are safe to read if it is not."""
+    steps = tl.arange(0, KEYS)
+    if TABLE_PAGE % KEYS == 0:
+        slot = locate(table_row, first, first < reach, TABLE_PAGE, cache_slots) + tl.zeros_like(steps)
+        offset = first % CACHE_PAGE + steps
+    else:
+        slot = locate(table_row, first + steps, first + steps < reach, TABLE_PAGE, cache_slots)
+        offset = tl.maximum(slot, 0) % CACHE_PAGE
+    return slot >= 0, tl.maximum(slot, 0) // CACHE_PAGE, offset
+
+
+@triton.jit
+def _operand(values: tl.tensor, FORMAT: tl.constexpr, FNUZ: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    if FORMAT == "plain":
+        operand = values
+    elif NATIVE:
+        operand = fp8.as_native(values, FNUZ)
+    else:
+        operand = fp8.decode(values, FNUZ, False)
+    return operand
