@@ -64,9 +64,7 @@ def _walk(call: AcceptCall, request: Tensor, parents: Tensor, offered: Tensor) -
         passes = uniforms[trying, node] < (p[trying].gather(1, token) / q.gather(1, token)).squeeze(1)
 
         rejected = trying[~passes]
-        rest = (p[rejected] - q[~passes]).clamp(min=0)
-        total = rest.sum(1, keepdim=True)
-        p[rejected] = torch.where(total > 0, rest / total, p[rejected])  # nothing is left only if q sums to over 1
+        p[rejected] = _residual(p[rejected], q[~passes], token[~passes])
 
         moved = trying[passes]
         call.tokens[request[moved], depth[moved]] = token[passes, 0].to(call.tokens.dtype)
@@ -76,6 +74,14 @@ def _walk(call: AcceptCall, request: Tensor, parents: Tensor, offered: Tensor) -
     cdf = p.cumsum(1)
     last = ((cdf > uniforms[:, :1] * cdf[:, -1:]) & (p > 0)).byte().argmax(1)
     call.tokens[request, depth] = last.to(call.tokens.dtype)
+
+
+def _residual(p: Tensor, q: Tensor, token: Tensor) -> Tensor:
+    rest = (p - q).clamp(min=0)
+    total = rest.sum(1, keepdim=True)
+    # Only a q that was rounded up can leave nothing. Then it is as good as p, and its token stands if p allows it.
+    stand_in = torch.where(p.gather(1, token) > 0, token, p.argmax(1, keepdim=True))
+    return torch.where(total > 0, rest / total, torch.zeros_like(p).scatter_(1, stand_in, 1.0))
 
 
 def _cut(call: AcceptCall, real: Tensor) -> None:

@@ -1,0 +1,168 @@
+"""Speculative verify without a softmax in memory.
+
+Greedy is two launches and one read of the logits. Sampling adds two, which read parts of one row per request. Top-k and
+top-p add three, which read the logits once more.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import AcceptCall, Kernel
+from . import accept_cutoff, accept_rows, accept_walk
+from .launch import blocks, padded
+
+
+class Tuning(NamedTuple):
+    chunk: int = 4096  # logits that one program reads
+    chunk_warps: int = 4
+    sample: int = 8192  # logits from which a row's cut-off is guessed; a row no longer is searched whole
+    sample_warps: int = 8
+    gather_lanes: int = 128
+    gather_warps: int = 4
+    tile: int = 2048  # listed logits that the exact search holds at once
+    tile_warps: int = 8
+
+
+TUNING = Tuning()
+_LEAST_CHUNKS = 64  # holds every vocabulary in use, so that they share compiled kernels
+_LISTED_SHARE = 8  # a row's list has room for one logit in this many
+
+
+class _Summary(NamedTuple):
+    """What `summarise` writes. All but the first two are None if every request is greedy."""
+
+    maxima: Tensor  # [rows, chunks]
+    leaders: Tensor
+    sums: Tensor | None = None
+    scales: Tensor | None = None  # [requests]
+    ranks: Tensor | None = None
+    shares: Tensor | None = None
+
+
+def accept(call: AcceptCall, tuning: Tuning = TUNING) -> None:
+    requests = call.logits.shape[0]
+    summary = _summarise(call, tuning)
+    chunks = summary.maxima.shape[1]
+    cuts = endings = None
+    if call.uniforms is not None:
+        endings = _empty(call, torch.int32, requests, accept_walk.ENDING.value)
+        if isinstance(call.top_k, Tensor) or isinstance(call.top_p, Tensor) or call.top_k or call.top_p < 1:
+            cuts = _cut_rows(call, summary, tuning)
+    probs = None if call.uniforms is None else call.draft_probs
+    target = summary.sums, summary.scales, cuts, probs, *((0, 0) if probs is None else probs.stride()[:2])
+    stops = call.stop_tokens
+    accept_walk.walk[(requests,)](
+        *_logits(call),
+        chunks,
+        summary.maxima,
+        summary.leaders,
+        *target,
+        call.uniforms,
+        call.drafts,
+        call.parents,
+        *_slots(call),
+        *((None, 0, 0) if stops is None else (stops, stops.shape[1] * (len(stops) > 1), stops.shape[1])),
+        *_setting(call.max_new, 0),
+        call.tokens,
+        call.counts,
+        call.path,
+        endings,
+        CHUNKS=padded(chunks, _LEAST_CHUNKS),
+        num_warps=1,
+    )
+    if endings is not None:
+        last_rows = (
+            *_logits(call),
+            chunks,
+            summary.maxima,
+            *target,
+            endings,
+            _empty(call, torch.float32, requests, chunks),
+        )
+        options = {"CHUNK": tuning.chunk, "CHUNKS": padded(chunks, _LEAST_CHUNKS), "num_warps": tuning.chunk_warps}
+        accept_walk.weigh[(requests, chunks)](*last_rows, **options)
+        accept_walk.draw[(requests,)](*last_rows, call.uniforms, call.tokens, call.counts, **options)
+
+
+def _summarise(call: AcceptCall, tuning: Tuning) -> _Summary:
+    requests, nodes, vocabulary = call.logits.shape
+    grid = requests * nodes, blocks(vocabulary, tuning.chunk)
+    arrays = [_empty(call, torch.float32, *grid), _empty(call, torch.int32, *grid)]
+    settings: tuple[Any, ...] = (None, 0.0, None, 0, None, 1.0)
+    if call.uniforms is not None:
+        arrays.append(_empty(call, torch.float32, *grid))
+        arrays += [_empty(call, dtype, requests) for dtype in (torch.float32, torch.int32, torch.float32)]
+        settings = (*_setting(call.temperature, 0.0), *_setting(call.top_k, 0), *_setting(call.top_p, 1.0))
+    summary = _Summary(*arrays)
+    accept_rows.summarise[grid](
+        *_logits(call), *_slots(call), *settings, *summary, CHUNK=tuning.chunk, num_warps=tuning.chunk_warps
+    )
+    return summary
+
+
+def _cut_rows(call: AcceptCall, summary: _Summary, tuning: Tuning) -> Tensor:
+    """[rows, 2]: the least logit that top-k and top-p keep, and the weight that they keep."""
+    (rows, chunks), vocabulary = summary.maxima.shape, call.logits.shape[2]
+    listed: tuple[Any, ...] = (None, None, None, 0, None)
+    if vocabulary > tuning.sample:
+        capacity = blocks(vocabulary, _LISTED_SHARE * tuning.tile) * tuning.tile
+        lists, heads = _empty(call, call.logits.dtype, rows, capacity), _empty(call, torch.float32, rows, chunks)
+        listed = *_bracket(call, summary, tuning), lists, capacity, heads
+        accept_cutoff.gather[(rows, chunks)](
+            *_logits(call),
+            summary.maxima,
+            summary.scales,
+            *listed,
+            CHUNK=tuning.chunk,
+            LANES=tuning.gather_lanes,
+            num_warps=tuning.gather_warps,
+        )
+    cuts = _empty(call, torch.float32, rows, 2)
+    accept_cutoff.resolve[(rows,)](
+        *_summarised(call, summary),
+        *listed,
+        cuts,
+        CHUNKS=padded(chunks, _LEAST_CHUNKS),
+        TILE=tuning.tile,
+        num_warps=tuning.tile_warps,
+    )
+    return cuts
+
+
+def _bracket(call: AcceptCall, summary: _Summary, tuning: Tuning) -> tuple[Tensor, Tensor]:
+    """Each row's guessed bounds, and the length of its list."""
+    rows, chunks = summary.maxima.shape
+    guess = _empty(call, torch.float32, rows, 3), _empty(call, torch.int32, rows)
+    accept_cutoff.bracket[(rows,)](
+        *_summarised(call, summary),
+        *guess,
+        CHUNKS=padded(chunks, _LEAST_CHUNKS),
+        SAMPLE=tuning.sample,
+        num_warps=tuning.sample_warps,
+    )
+    return guess
+
+
+def _summarised(call: AcceptCall, summary: _Summary) -> tuple[Any, ...]:
+    return *_logits(call), summary.maxima.shape[1], summary.maxima, *summary[2:]
+
+
+def _logits(call: AcceptCall) -> tuple[Any, ...]:
+    return call.logits, *call.logits.stride()[:2], *call.logits.shape[1:]
+
+
+def _slots(call: AcceptCall) -> tuple[Tensor | None, int]:
+    return call.slots, 0 if call.slots is None else len(call.slots)
+
+
+def _setting(value: Tensor | float, unused: float) -> tuple[Tensor | None, float]:
+    return (value, unused) if isinstance(value, Tensor) else (None, value)
+
+
+def _empty(call: AcceptCall, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=call.logits.device)
+
+
+KERNEL = Kernel(accept)
