@@ -1,0 +1,90 @@
+// What the two attention kernels share: their parameters, the cache's rows, and the way from a pick to its row.
+#pragma once
+#include "tokens.cuh"
+
+constexpr int DIM = 512;
+constexpr int SCALES_AT = DIM, ROPE_AT = FP8 ? DIM + 16 : 2 * DIM, ROW_BYTES = ROPE_AT + 2 * ROPE;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+// Softmax weights are exp2(logit - base). The base moves only when a weight would pass 2^HEADROOM, and then so that
+// the largest is 2^LEVEL. That makes rescaling rare, and keeps the weights well inside fp16's range.
+constexpr float LEVEL = 6, HEADROOM = 14, NO_BASE = -1e30f;
+// An fp8 row's weight includes its scale. This floor keeps the sum of the bare weights finite.
+constexpr float LEAST_SCALE = 0x1p-90f;
+
+struct Params {
+  Tokens tokens;
+  const u8* cache;
+  i64 page_stride, row_stride, cache_slots;  // strides in bytes
+  const u16* q_nope;
+  i64 nope_token_stride, nope_head_stride;
+  const u16* q_rope;
+  i64 rope_token_stride, rope_head_stride;
+  const int* picks;
+  i64 picks_stride, width;
+  u16* out;
+  i64 out_token_stride, out_head_stride;
+  const float* sink;
+  float* lse;
+  i64 heads, limit;
+  float scale;
+};
+
+// Stands in for a pick that is ignored, since a weight of 0 would not cancel a NaN.
+__device__ __align__(128) const u8 ZERO_ROW[ROW_BYTES] = {};
+
+// A pick becomes an address in three steps, so that a loop can run each load a tile ahead of its use.
+struct Picks {
+  struct Found {
+    int position;  // -1 if the pick is ignored
+    Entry entry;
+  };
+
+  const Params& p;
+  const int* picks;
+  const Entry* table = nullptr;
+  Sight sight;
+  int width = 0;
+
+  DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
+    if (token < p.limit) sight = Sight(p.tokens, token, p.cache_slots), table = p.tokens.table_row(token), width = p.width;
+  }
+
+  DEVICE int read(int index) const { return index < width ? picks[index] : -1; }
+
+  DEVICE Found look_up(int position) const {
+    if (!sight.sees(position)) return {-1, 0};
+    return {position, table[u32(position) / TABLE_PAGE]};
+  }
+
+  DEVICE const u8* row(Found found) const {
+    if (found.position < 0 || !p.tokens.in_cache(found.entry, p.cache_slots)) return ZERO_ROW;
+    const u32 slot = u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE;
+    return p.cache + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride;
+  }
+};
+
+// fp8 rows are widened to fp16, so queries must be fp16 too. A power of two for each head makes that exact: it puts
+// the head's largest magnitude just under 2^15.
+struct QueryScale {
+  u32 largest = 0;  // two bf16 magnitudes
+  float up, down;
+
+  DEVICE void include(u32 pair) { asm("max.u16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7fff7fffu)); }
+  // Agrees among the LANES neighbours that hold one head.
+  template <int LANES> DEVICE void settle() {
+    const int exponent = max(__float_as_int(lanes_max<1, LANES / 2>(fmaxf(bf16_low(largest), bf16_high(largest)))) >> 23, 16);
+    up = __int_as_float((268 - exponent) << 23), down = __int_as_float((exponent - 14) << 23);
+  }
+  DEVICE u32 to_f16(u32 pair) const { return pack_f16(bf16_low(pair) * up, bf16_high(pair) * up); }
+};
+
+// What turns a head's weighted sum into its output, given the base and the total of its weights.
+DEVICE float normaliser(const Params& p, int head, float base, float total) {
+  if (total == 0) return 0;
+  return 1 / (p.sink ? total + exp2f(p.sink[head] * LOG2_E - base) : total);
+}
+
+DEVICE void write_lse(const Params& p, int token, int head, float base, float total) {
+  if (p.lse) p.lse[token * p.heads + head] = (base + log2f(total)) * LN_2;
+}

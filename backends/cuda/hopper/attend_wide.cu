@@ -1,0 +1,331 @@
+// Sparse attention for many heads, where the products are the cost.
+//
+// A block takes one token's 64 heads, and its picks in tiles of 64. Three warpgroups form a pipeline. The gatherer
+// fills two stages of 16-bit rows, widening fp8 to fp16. The leader multiplies the queries by a tile, takes the
+// softmax and sums the left 256 values; the follower takes its weights and sums the right 256. Each half of a stage is
+// handed over and back by itself, so that a refill starts as early as it can.
+//
+// Queries and rows lie in `swizzled` blocks of 64 x 64 values: eight of latent values, then one of rotary ones.
+#include "attend.cuh"
+#include "wgmma.cuh"
+
+constexpr int THREADS = 384, TILE = 64, BLOCK_BYTES = 64 * 128, BLOCKS = DIM / 64 + ROPE / 64;
+constexpr int LEFT = 0, RIGHT = 1, CONSUMERS = 1;  // the halves of a stage; a named barrier
+
+// An fp8 row is widened as value * scale / factor, with one factor that puts its largest scale at 128.
+struct KeyFacts {
+  float level[TILE];  // log2 of the factor, or -inf for a pick that is ignored
+  float factor[TILE], inverse[TILE];
+};
+
+struct Shared {
+  u8 queries[BLOCKS][BLOCK_BYTES];  // and at the end the output
+  u8 stages[2][BLOCKS][BLOCK_BYTES];
+  u8 weights[BLOCK_BYTES];
+  KeyFacts facts[2];
+  float query_scales[64], rescales[64], normalisers[64];
+  Barrier filled[2][2], emptied[2][2], weights_ready;
+  int used[THREADS / 32];
+};
+
+// The first value in a block's chunk. 16 fp8 values go to the same chunk of two blocks, which avoids bank conflicts.
+DEVICE int dim_of(int block, int chunk) { return FP8 ? block / 2 * 128 + chunk * 16 + block % 2 * 8 : block * 64 + chunk * 8; }
+
+DEVICE uint4& chunk_at(u8* block, int row, int chunk) { return *reinterpret_cast<uint4*>(block + swizzled(row, chunk)); }
+
+// The tiles up to the last pick that counts.
+DEVICE int count_tiles(Shared& s, const Picks& picks) {
+  int used = 0;
+  _Pragma("unroll 6") for (int i = threadIdx.x; i < picks.width; i += THREADS) used = picks.sight.sees(picks.picks[i]) ? i + 1 : used;
+  used = __reduce_max_sync(ALL_LANES, used);
+  if (threadIdx.x % 32 == 0) s.used[threadIdx.x / 32] = used;
+  __syncthreads();
+  return (__reduce_max_sync(ALL_LANES, s.used[threadIdx.x % (THREADS / 32)]) + TILE - 1) / TILE;
+}
+
+// ---- The gatherer. Eight lanes share a row, and a thread has a chunk of each block of four rows.
+
+struct Gathered {
+  const u8* rows[4];
+
+  DEVICE static int row_index(int i) { return threadIdx.x % 128 / 32 * 16 + 4 * i + threadIdx.x % 32 / 8; }
+
+  DEVICE explicit Gathered(const u8* own) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      rows[i] = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row_index(i) % 16));
+    }
+  }
+
+  DEVICE void copy(Shared& s, int tile) const {
+    const int stage = tile % 2, chunk = threadIdx.x % 8;
+    UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
+      s.emptied[stage][half].wait(tile / 2 - 1);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int block = 4 * half; block < (half == LEFT ? 4 : BLOCKS); ++block) {
+          copy16(shared_address(s.stages[stage][block]) + swizzled(row_index(i), chunk), rows[i] + block * 128 + chunk * 16);
+        }
+        if (half == LEFT && chunk == 0) s.facts[stage].level[row_index(i)] = rows[i] == ZERO_ROW ? NEG_INF : 0;
+      }
+      s.filled[stage][half].arrive_after_copies();
+      if (half == LEFT) s.filled[stage][half].arrive();  // for the levels
+    }
+  }
+
+  DEVICE void widen(Shared& s, int tile) const {
+    const int stage = tile % 2, chunk = threadIdx.x % 8;
+    uint4 codes[4][4], rope[4];
+    float scales[4];  // lane l has the scale of part l % 4
+    bool stored[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      stored[i] = rows[i] != ZERO_ROW;
+      scales[i] = __ldcg(reinterpret_cast<const float*>(rows[i] + SCALES_AT) + chunk % 4);
+      UNROLL for (int part = 0; part < 4; ++part) codes[i][part] = __ldcg(reinterpret_cast<const uint4*>(rows[i]) + 8 * part + chunk);
+      if (ROPE) rope[i] = __ldcg(reinterpret_cast<const uint4*>(rows[i] + ROPE_AT) + chunk);
+    }
+    u32 ratios[4];
+    UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
+      s.emptied[stage][half].wait(tile / 2 - 1);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = row_index(i);
+        if (half == LEFT) {
+          const float factor = fmaxf(lanes_max<1, 2>(scales[i]), LEAST_SCALE) * 0x1p-7f, inverse = __frcp_rn(factor);
+          ratios[i] = pack_f16(scales[i] * inverse, scales[i] * inverse);
+          KeyFacts& facts = s.facts[stage];
+          if (chunk == 0) facts.level[row] = stored[i] ? __log2f(factor) : NEG_INF, facts.factor[row] = factor, facts.inverse[row] = inverse;
+        }
+        UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
+          const u32 ratio = __shfl_sync(ALL_LANES, ratios[i], part, 4);
+          chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, ratio);
+          chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, ratio);
+        }
+        if (half == RIGHT && ROPE) chunk_at(s.stages[stage][BLOCKS - 1], row, chunk) = rope[i];
+      }
+      fence_async_proxy();
+      s.filled[stage][half].arrive();
+    }
+  }
+
+  DEVICE static uint4 widen_eight(u32 low, u32 high, u32 ratio) {
+    uint4 v;
+    widen_e4m3(low, v.x, v.y), widen_e4m3(high, v.z, v.w);
+    return {multiply_f16(v.x, ratio), multiply_f16(v.y, ratio), multiply_f16(v.z, ratio), multiply_f16(v.w, ratio)};
+  }
+};
+
+DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
+  const int own = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16;
+  const int first = picks.read(own), second = picks.read(own + TILE);
+  int position = picks.read(own + 2 * TILE);
+  Picks::Found next = picks.look_up(second);
+  const u8* row = picks.row(picks.look_up(first));
+  for (int tile = 0; tile < tiles; ++tile) {
+    const Gathered gathered(row);
+    row = picks.row(next);
+    next = picks.look_up(position);
+    position = picks.read(own + (tile + 3) * TILE);
+    if constexpr (FP8) {
+      // Registers hold only one tile, so the next waits in L2.
+      if (threadIdx.x % 32 < 16 && PREFETCH) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "n"(ROW_BYTES));
+      gathered.widen(s, tile);
+    } else {
+      gathered.copy(s, tile);
+    }
+  }
+  wait_copies<0>();
+}
+
+// ---- The leader and the follower. A thread holds sums of the heads head_of(0) and head_of(1).
+
+DEVICE int head_of(int h) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h; }
+
+// This lane's address for stmatrix, which writes 16 columns of the warp's 16 rows.
+DEVICE u32 matrix_row(const u8* block, int step) {
+  return shared_address(block) + swizzled(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
+}
+
+DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) {
+  const int chunk = threadIdx.x % 8;
+  uint4 q[2][BLOCKS];
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int head = min(first_head + 32 * i + int(threadIdx.x) / 8, int(p.heads) - 1);
+    const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride;
+    const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
+    UNROLL for (int block = 0; block < BLOCKS; ++block) {
+      q[i][block] = *reinterpret_cast<const uint4*>(block < 8 ? nope + dim_of(block, chunk) : rope + 8 * chunk);
+    }
+  }
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int row = 32 * i + threadIdx.x / 8;
+    if constexpr (FP8) {
+      QueryScale scale;
+      UNROLL for (int block = 0; block < 8; ++block) {
+        const uint4 v = q[i][block];
+        scale.include(v.x), scale.include(v.y), scale.include(v.z), scale.include(v.w);
+      }
+      scale.settle<8>();
+      UNROLL for (int block = 0; block < 8; ++block) {
+        const uint4 v = q[i][block];
+        q[i][block] = {scale.to_f16(v.x), scale.to_f16(v.y), scale.to_f16(v.z), scale.to_f16(v.w)};
+      }
+      if (chunk == 0) s.query_scales[row] = scale.down;
+    }
+    UNROLL for (int block = 0; block < BLOCKS; ++block) chunk_at(s.queries[block], row, chunk) = q[i][block];
+  }
+  fence_async_proxy();
+  named_sync(CONSUMERS, 256);
+}
+
+DEVICE void rescale(float (&sums)[128], float factor0, float factor1) {
+  UNROLL for (int i = 0; i < 128; ++i) sums[i] *= i % 4 < 2 ? factor0 : factor1;
+}
+
+// Adds 16 keys' values. `weights` is registers or a descriptor.
+template <class Weights> DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* first_block, int step) {
+  const u64 values = advance_tile(describe_tile(shared_address(first_block), BLOCK_BYTES), step * 16 * 128);
+  if constexpr (FP8) wgmma_f16_n_major(sums, weights, values, 1); else wgmma_bf16_n_major(sums, weights, values, 1);
+}
+
+DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
+  const u64 queries = describe_tile(shared_address(s.queries)), keys = describe_tile(shared_address(s.stages[tile % 2]));
+  UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
+    s.filled[tile % 2][half].wait(tile / 2);
+    if (!FP8) fence_async_proxy();
+    wgmma_begin();
+    UNROLL for (int step = 16 * half; step < (half == LEFT ? 16 : 4 * BLOCKS); ++step) {
+      const int offset = step / 4 * BLOCK_BYTES + step % 4 * 32;
+      const u64 a = advance_tile(queries, offset), b = advance_tile(keys, offset);
+      if (!FP8) wgmma_bf16(dots, a, b, step > 0);
+      else if (step < 32) wgmma_f16(dots, a, b, step > 0);
+      else wgmma_bf16(rope_dots, a, b, step > 32);
+    }
+    wgmma_commit();
+  }
+  wgmma_wait<0>();
+  pin(dots);
+  if (FP8 && ROPE) pin(rope_dots);
+}
+
+DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int tiles) {
+  const int quad_lane = threadIdx.x % 4;
+  const float scale = p.scale * LOG2_E;
+  float base[2] = {NO_BASE, NO_BASE}, total[2] = {}, nope_scale[2];
+  UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = FP8 ? scale * s.query_scales[head_of(h)] : scale;
+  auto pair_of = [&](const float* facts, int column) { return reinterpret_cast<const float2*>(facts)[4 * column + quad_lane]; };
+
+  for (int tile = 0; tile < tiles; ++tile) {
+    const KeyFacts& facts = s.facts[tile % 2];
+    // Index i is head i / 2 % 2 and key 8 * (i / 4) + 2 * quad_lane + i % 2.
+    float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
+    multiply_keys(s, tile, x, rope_dots);
+    UNROLL for (int column = 0; column < 8; ++column) {
+      const float2 level = pair_of(facts.level, column), factor = FP8 ? pair_of(facts.factor, column) : float2{1, 1};
+      UNROLL for (int i = 4 * column; i < 4 * column + 4; ++i) {
+        float rest = i % 2 ? level.y : level.x;
+        if (FP8 && ROPE) rest = fmaf(rope_dots[i], scale, rest);
+        x[i] = fmaf(x[i] * (i % 2 ? factor.y : factor.x), nope_scale[i / 2 % 2], rest);
+        top[i / 2 % 2] = fmaxf(top[i / 2 % 2], x[i]);
+      }
+    }
+    float factors[2] = {1, 1};
+    if (__any_sync(ALL_LANES, top[0] - base[0] > HEADROOM || top[1] - base[1] > HEADROOM)) {
+      UNROLL for (int h = 0; h < 2; ++h) {
+        const float moved = fmaxf(base[h], lanes_max<1, 2>(top[h]) - LEVEL);
+        factors[h] = exp2_fast(base[h] - moved), base[h] = moved, total[h] *= factors[h];
+      }
+      rescale(sums, factors[0], factors[1]);
+    }
+    u32 weights[4][4];
+    UNROLL for (int i = 0; i < 32; i += 2) {
+      const int h = i / 2 % 2;
+      const float2 inverse = FP8 ? pair_of(facts.inverse, i / 4) : float2{1, 1};
+      const float a = exp2_fast(x[i] - base[h]), b = exp2_fast(x[i + 1] - base[h]);
+      total[h] = fmaf(a, inverse.x, fmaf(b, inverse.y, total[h]));
+      weights[i / 8][i / 2 % 4] = FP8 ? pack_f16(a, b) : pack_bf16(a, b);
+    }
+
+    if (tile > 0) s.emptied[(tile - 1) % 2][RIGHT].wait((tile - 1) / 2);  // the follower has used the last weights
+    UNROLL for (int step = 0; step < 4; ++step) store_matrices(matrix_row(s.weights, step), weights[step]);
+    if (quad_lane == 0) s.rescales[head_of(0)] = factors[0], s.rescales[head_of(1)] = factors[1];
+    pin(sums);
+    wgmma_begin();
+    UNROLL for (int step = 0; step < 4; ++step) add_values(sums, weights[step], s.stages[tile % 2][0], step);
+    wgmma_commit();
+    fence_async_proxy();
+    s.weights_ready.arrive();
+    wgmma_wait<0>();
+    pin(sums);
+    s.emptied[tile % 2][LEFT].arrive();
+  }
+
+  UNROLL for (int h = 0; h < 2; ++h) {
+    const int head = first_head + head_of(h);
+    const float all = lanes_sum<1, 2>(total[h]);
+    if (quad_lane > 0) continue;
+    s.normalisers[head_of(h)] = head < p.heads ? normaliser(p, head, base[h], all) : 0;
+    if (head < p.heads) write_lse(p, token, head, base[h], all);
+  }
+}
+
+DEVICE void follow(Shared& s, float (&sums)[128], int tiles) {
+  const u64 weights = describe_tile(shared_address(s.weights));
+  for (int tile = 0; tile < tiles; ++tile) {
+    s.weights_ready.wait(tile);
+    const float factor0 = s.rescales[head_of(0)], factor1 = s.rescales[head_of(1)];
+    if (__any_sync(ALL_LANES, factor0 != 1 || factor1 != 1)) rescale(sums, factor0, factor1);
+    pin(sums);
+    wgmma_begin();
+    UNROLL for (int step = 0; step < 4; ++step) add_values(sums, advance_tile(weights, 32 * step), s.stages[tile % 2][4], step);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(sums);
+    s.emptied[tile % 2][RIGHT].arrive();
+  }
+}
+
+// Each warp passes its 16 heads through the queries' memory, so that its writes to the output are whole lines.
+DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
+  named_sync(CONSUMERS, 256);
+  rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
+  UNROLL for (int step = 0; step < 16; ++step) {
+    u32 packed[4];
+    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(sums[8 * step + 2 * i], sums[8 * step + 2 * i + 1]);
+    store_matrices(matrix_row(s.queries[4 * half + step / 4], step % 4), packed);
+  }
+  __syncwarp();
+  const int lane = threadIdx.x % 32, block = 4 * half + lane / 8, first_row = threadIdx.x % 128 / 32 * 16;
+  u16* to = p.out + token * p.out_token_stride + first_head * p.out_head_stride + dim_of(block, lane % 8);
+  UNROLL for (int row = first_row; row < first_row + 16; ++row) {
+    if (first_head + row < p.heads) *reinterpret_cast<uint4*>(to + row * p.out_head_stride) = chunk_at(s.queries[block], row, lane);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __grid_constant__ Params p) {
+  __shared__ __align__(1024) Shared s;
+  const int head_blocks = (int(p.heads) + 63) / 64, token = blockIdx.x / head_blocks, first_head = blockIdx.x % head_blocks * 64;
+  if (threadIdx.x < 4) {
+    const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
+    s.filled[stage][half].init(!FP8 && half == LEFT ? 256 : 128), s.emptied[stage][half].init(128);
+  }
+  if (threadIdx.x == 0) s.weights_ready.init(128);
+  await_predecessor();
+  admit_successor();
+  const Picks picks(p, token);
+  const int tiles = count_tiles(s, picks), role = warp_uniform(threadIdx.x / 128);
+
+  if (role == 0) {
+    raise_registers<FP8 ? 224 : 232>();
+    load_queries(p, s, token, first_head);
+    float sums[128] = {};
+    lead(p, s, sums, token, first_head, tiles);
+    write_output(p, s, sums, token, first_head, LEFT);
+  } else if (role == 1) {
+    lower_registers<160>();
+    load_queries(p, s, token, first_head);
+    float sums[128] = {};
+    follow(s, sums, tiles);
+    write_output(p, s, sums, token, first_head, RIGHT);
+  } else {
+    lower_registers<FP8 ? 120 : 96>();
+    gather(s, picks, tiles);
+  }
+}

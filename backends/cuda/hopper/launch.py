@@ -1,0 +1,143 @@
+"""Specialises this folder's kernels and launches them through the CUDA driver, on torch's current stream."""
+
+import ctypes
+import functools
+import struct
+import weakref
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from portable_nsa.errors import UnsupportedError
+from portable_nsa.tokens import SCORE_TILE, Fault, Shape, Tokens
+
+from . import nvrtc, wgmma
+
+_INVALID_CONTEXT = 201
+_MAX_THREADS_PER_BLOCK, _ALLOW_LARGE_CLUSTERS = 0, 14  # function attributes
+_CLUSTER_DIMENSION, _OVERLAP_PREDECESSOR = 4, 6  # launch attributes
+_HEADERS = ("ptx.cuh", "tokens.cuh", "attend.cuh")
+# As in tokens.cuh.
+_TOKEN_ARRAYS = (
+    "rows positions slots visible prefixes ancestors group_sizes tile_starts tile_stops score_offsets pass_tokens "
+    "pass_starts faults"
+).split()
+NO_TOKENS = bytes(8 * (len(_TOKEN_ARRAYS) + 3))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid_and_block", ctypes.c_uint * 6),
+        ("dynamic_shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_char_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class Program:
+    """`name`.cu with its constants fixed. The file's kernel is `name`, and takes one struct of 8-byte fields."""
+
+    def __init__(self, name: str, constants: dict[str, int]) -> None:
+        self.name, self.constants = name, constants
+        self._loaded: dict[int, tuple[ctypes.c_void_p, int]] = {}
+
+    def sources(self) -> tuple[str, dict[str, str]]:
+        """The kernel's text and its headers."""
+        files = resources.files(__package__)
+        constants = {"SCORE_TILE": SCORE_TILE, "SLOT_FAULT": Fault.SLOT, **self.constants}
+        headers = {name: (files / name).read_text() for name in _HEADERS}
+        headers["constants.cuh"] = "".join(f"constexpr int {key} = {value:d};\n" for key, value in constants.items())
+        headers["wgmma.cuh"] = wgmma.header()
+        return (files / f"{self.name}.cu").read_text(), headers
+
+    @functools.cached_property
+    def cubin(self) -> bytes:
+        return nvrtc.build(self.name, *self.sources())
+
+    def launch(self, device: int, blocks: int, params: bytes, *, cluster: int = 1, overlap: bool = True) -> None:
+        """With `overlap` the blocks may start before the stream's previous kernel ends. Each kernel waits for it."""
+        function, threads = self._loaded.get(device) or self._load(device)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        config = _launch_config(blocks, threads, cluster, overlap, stream)
+        _call(device, "cuLaunchKernelEx", config, function, ctypes.byref(ctypes.c_char_p(params)), None)
+
+    def _load(self, device: int) -> tuple[ctypes.c_void_p, int]:
+        module, function, threads = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
+        _call(device, "cuModuleLoadData", ctypes.byref(module), self.cubin)
+        _call(device, "cuModuleGetFunction", ctypes.byref(function), module, self.name.encode())
+        _call(device, "cuFuncSetAttribute", function, _ALLOW_LARGE_CLUSTERS, 1)
+        # Launch bounds state the block's size.
+        _call(device, "cuFuncGetAttribute", ctypes.byref(threads), _MAX_THREADS_PER_BLOCK, function)
+        self._loaded[device] = function, threads.value
+        return self._loaded[device]
+
+
+@functools.cache
+def program(name: str, **constants: int) -> Program:
+    return Program(name, constants)
+
+
+def compile_errors(*programs: Program) -> list[str]:
+    """Builds the programs now, so that one that does not compile is an objection and not a failed step."""
+    try:
+        for each in programs:
+            _ = each.cubin
+    except UnsupportedError as error:
+        return [str(error)]
+    return []
+
+
+def table_constants(shape: Shape | None) -> dict[str, int]:
+    """What tokens.cuh needs to know of a plan."""
+    if shape is None:
+        return {"TABLE_PAGE": 1, "TABLE_INT64": False, "TREES": False}
+    return {"TABLE_PAGE": shape.page_size, "TABLE_INT64": shape.table_dtype == torch.int64, "TREES": shape.trees}
+
+
+_packed_tokens: weakref.WeakKeyDictionary[Tokens, bytes] = weakref.WeakKeyDictionary()
+
+
+def pack_tokens(tokens: Tokens) -> bytes:
+    """The `Tokens` struct. A plan's arrays never move, so it is packed once."""
+    if (packed := _packed_tokens.get(tokens)) is None:
+        arrays = (getattr(tokens, name).data_ptr() for name in _TOKEN_ARRAYS)
+        packed = _packed_tokens[tokens] = pack(*strided(tokens.table), *arrays, tokens.shape.max_tokens)
+    return packed
+
+
+def pack(*fields: int) -> bytes:
+    return struct.pack(f"{len(fields)}q", *fields)
+
+
+def strided(tensor: Tensor) -> tuple[int, ...]:
+    """The address, and each stride but the innermost."""
+    return tensor.data_ptr(), *tensor.stride()[:-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(blocks: int, threads: int, cluster: int, overlap: bool, stream: int) -> Any:
+    attributes = [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1) + [(_OVERLAP_PREDECESSOR, 1, 0, 0)] * overlap
+    packed = b"".join(struct.pack("i4x3I52x", *attribute) for attribute in attributes)
+    return ctypes.pointer(_LaunchConfig((blocks, 1, 1, threads, 1, 1), 0, stream, packed, len(attributes)))
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(device: int, name: str, *args: Any) -> None:
+    driver = _driver()
+    status = getattr(driver, name)(*args)
+    if status == _INVALID_CONTEXT:  # a thread gets its context only with its first runtime call
+        context = ctypes.c_void_p()
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        driver.cuCtxSetCurrent(context)
+        status = getattr(driver, name)(*args)
+    if status:
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(status, ctypes.byref(text))
+        raise RuntimeError(f"{name} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")

@@ -1,0 +1,43 @@
+// A plan's per-token facts, and the rules for reading them. portable_nsa/tokens.py defines both.
+#pragma once
+#include "ptx.cuh"
+
+template <bool WIDE> struct EntryOf { using type = int; };
+template <> struct EntryOf<true> { using type = i64; };
+using Entry = EntryOf<TABLE_INT64>::type;
+
+struct Tokens {
+  const Entry* table;
+  i64 table_stride;
+  const int *rows, *positions, *slots, *visible, *prefixes;
+  const u64* ancestors;
+  const int *group_sizes, *tile_starts, *tile_stops, *score_offsets, *pass_tokens, *pass_starts;
+  int* faults;
+  i64 max_tokens;
+
+  DEVICE const Entry* table_row(int token) const { return table + rows[token] * table_stride; }
+
+  // Whether a table entry that a token uses lies in the cache. One that does not is reported.
+  DEVICE bool in_cache(Entry entry, int cache_slots) const {
+    const bool inside = entry >= 0 && entry < cache_slots / TABLE_PAGE;
+    if (!inside) faults[SLOT_FAULT] = 1;
+    return inside;
+  }
+};
+
+// The positions that one token may see. Padding sees none.
+struct Sight {
+  int visible = 0, prefix = 0;
+  u64 ancestors = 0;
+
+  Sight() = default;
+  DEVICE Sight(const Tokens& tokens, int token, int cache_slots) {
+    const int slot = tokens.slots[token], count = tokens.visible[token];
+    visible = u32(slot) < u32(cache_slots) ? count : 0;
+    if (TREES) prefix = tokens.prefixes[token], ancestors = tokens.ancestors[token];
+  }
+
+  DEVICE bool sees(int position) const {
+    return u32(position) < u32(visible) && (!TREES || position < prefix || (ancestors >> (position - prefix) & 1));
+  }
+};
