@@ -216,15 +216,19 @@ def test_command_writes_a_report_that_loads_and_draws(tmp_path, monkeypatch, cap
     pytest.importorskip("matplotlib")
     monkeypatch.setitem(WORKLOADS, "verify", VERIFY)
     saved, picture = tmp_path / "report.json", tmp_path / "chart.svg"
-    assert main(["bench", "--device", "cpu", "--rows", "verify", "--json", str(saved)]) == 0
+    assert main(["bench", "--device", "cpu", "--rows", "verify,accept", "--json", str(saved)]) == 0
     table, results = capsys.readouterr().out, json.loads(saved.read_text())
     assert results["version"] == 1 and results["rows"][0]["results"]["reference"]["us"]["total"] > 0
+    assert results["accept"]["reference"]["rows"][0]["mode"] == "greedy" and "torch.argmax" in table
     assert main(["bench", "--load", str(saved), "--chart", str(picture)]) == 0
     assert capsys.readouterr().out == table and "verify: small" in picture.read_text()
     assert sorted(tmp_path.iterdir()) == [picture, saved]
     saved.write_text(json.dumps({**results, "version": 2}))
     assert main(["bench", "--load", str(saved)]) == 2
     assert "expected report version 1, got 2" in capsys.readouterr().err
+    saved.write_text(json.dumps({**results, "rows": [{}]}))
+    assert main(["bench", "--load", str(saved)]) == 2
+    assert "the report is incomplete" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -89,6 +89,7 @@ def named(names: Iterable[str]) -> list[Workload]:
     chosen: list[Workload] = []
     for name in names:
         if name not in GROUPS and name not in WORKLOADS:
-            raise InputError(f"rows: expected one of {', '.join([*GROUPS, *WORKLOADS])}, got {name!r}")
+            known = ", ".join([*GROUPS, *WORKLOADS])
+            raise InputError(f"rows: expected one of {known}, accept or all, got {name!r}")
         chosen += GROUPS[name] if name in GROUPS else [WORKLOADS[name]]
     return list(dict.fromkeys(chosen))

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from .. import arguments
-from ..bench import floor, peers, report, suite, workloads
-from ..errors import InputError
+from ..bench import accept, floor, peers, report, suite, workloads
+from ..bench.checks import Mismatch
+from ..errors import InputError, UnsupportedError
 from ..plan import current
 from . import common
 
@@ -18,7 +19,7 @@ _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    rows = f"1 to 10, other rows by name, the groups {', '.join(workloads.GROUPS)}, or all"
+    rows = f"1 to 10, other rows by name, the groups {', '.join(workloads.GROUPS)}, accept, or all"
     parser.add_argument("--rows", nargs="+", default=["main"], metavar="ROW", help=f"{rows} (default: main)")
     kernels = f"one or more choices to compare: {common.KERNELS_HELP} (default: native, or reference on a CPU)"
     parser.add_argument("--kernels", nargs="+", metavar="K", help=kernels)
@@ -37,10 +38,13 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"chart: expected a name that ends in {', '.join(_CHART_SUFFIXES)}, got {args.chart}")
     if args.chart and not importlib.util.find_spec("matplotlib"):
         raise InputError("chart: needs matplotlib, which the extra portable-nsa[chart] installs")
-    results = _show(report.read(args.load)) if args.load else _measure(args)
-    for kernels, means in results["mean_speedups"].items():
-        for span, mean in means.items():
-            print(f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)")
+    try:
+        results = _load(args.load) if args.load else _measure(args)
+        _show_ending(results)
+    except (KeyError, TypeError, AttributeError) as error:
+        if not args.load:
+            raise
+        raise InputError(f"{args.load}: the report is incomplete ({type(error).__name__}: {error})") from None
     if args.json:
         with common.replacing(args.json) as path:
             path.write_text(json.dumps(results, indent=1) + "\n")
@@ -49,12 +53,16 @@ def run(args: argparse.Namespace) -> int:
 
         with common.replacing(args.chart) as path:
             chart.draw(results).savefig(path, dpi=150)
-    return int(any("error" in result for row in results["rows"] for result in row["results"].values()))
+    outcomes = [results["accept"], *(row["results"] for row in results["rows"])]
+    return int(any("error" in result for by_kernels in outcomes for result in by_kernels.values()))
 
 
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    names = [name for names in _split(args.rows) for name in (workloads.GROUPS if names == "all" else [names])]
-    chosen, device = workloads.named(names), arguments.resolve_device(args.device)
+    names = [
+        name for word in _split(args.rows) for name in ([*workloads.GROUPS, "accept"] if word == "all" else [word])
+    ]
+    chosen = workloads.named(name for name in names if name != "accept")
+    device = arguments.resolve_device(args.device)
     on_gpu = device.type == "cuda"
     kernels = {text: common.kernel_choice(text) for text in args.kernels or ["native" if on_gpu else "reference"]}
     wanted = [name for name in _split(args.peers) if name != "none"]
@@ -74,22 +82,43 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             "picks": report.PICKS,
             "kernels": list(kernels),
             "rows": [],
+            "accept": {},
         }
-        _show(results)
+        _show_heading(results, with_columns=bool(chosen))
         for row in suite.measure(chosen, device, kernels, modules, limits):
             results["rows"].append(row)
             print(*report.lines(row), sep="\n", flush=True)
+        for name, choice in kernels.items() if "accept" in names else ():
+            try:
+                results["accept"][name] = {"rows": accept.measure(device, choice, peers="flashinfer" in modules)}
+            except (UnsupportedError, Mismatch) as error:
+                results["accept"][name] = {"error": " ".join(str(error).split())}
     results["mean_speedups"] = {name: report.mean_speedups(results["rows"], name) for name in kernels}
     return results
 
 
-def _show(results: dict[str, Any]) -> dict[str, Any]:
-    print(common.headline(results["environment"]))
-    print("Peers:", "; ".join(f"{name} {status}" for name, status in results["peers"].items()) or "none")
-    print(results["picks"], "", report.HEADER.rstrip(), sep="\n")
+def _load(path: Path) -> dict[str, Any]:
+    results = report.read(path)
+    _show_heading(results, with_columns=bool(results["rows"]))
     for row in results["rows"]:
         print(*report.lines(row), sep="\n")
     return results
+
+
+def _show_heading(results: dict[str, Any], with_columns: bool) -> None:
+    print(common.headline(results["environment"]))
+    print("Peers:", "; ".join(f"{name} {status}" for name, status in results["peers"].items()) or "none")
+    if with_columns:
+        print(results["picks"], "", report.HEADER.rstrip(), sep="\n")
+
+
+def _show_ending(results: dict[str, Any]) -> None:
+    for kernels, means in results["mean_speedups"].items():
+        for span, mean in means.items():
+            print(f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)")
+    for kernels, result in results["accept"].items():
+        print(f"\nkernels={kernels}")
+        print(f"accept FAILED: {result['error']}" if "error" in result else accept.table(result["rows"]))
 
 
 def _split(words: list[str]) -> list[str]:
