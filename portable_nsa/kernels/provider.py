@@ -7,7 +7,7 @@ import triton
 from ..errors import UnsupportedError
 from ..ops import Kernel, Kernels
 from ..target import Target
-from . import attend, commit, plan, score, store, topk
+from . import accept, attend, commit, plan, score, store, topk
 from .settings import Settings, Tiling
 
 
@@ -41,5 +41,6 @@ def build(settings: Settings) -> Kernels:
         "score": Kernel(functools.partial(score.score, settings), score.objections, packs=True),
         "topk": Kernel(functools.partial(topk.topk, settings)),
         "attend": Kernel(functools.partial(attend.attend, settings), attend.objections),
+        "accept": accept.KERNEL,
         "commit": Kernel(functools.partial(commit.commit, settings)),
     }
