@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     device = arguments.resolve_device(args.device)
     card, environment, providers = target.of(device), common.environment(device), {}
     lines = [common.headline(environment), "", "Providers, in the order in which they are tried:"]
-    for provider in dispatch.PROVIDERS:
+    for provider in dispatch.providers():
         with current(device):
             kernels = dispatch.load(provider, card)
         reason = kernels if isinstance(kernels, str) else None

@@ -1,0 +1,24 @@
+"""What the adapters of vendor libraries share."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterable
+from types import ModuleType
+
+from ...errors import UnsupportedError
+from ...ops import Problem
+
+
+def library(name: str) -> ModuleType:
+    """The imported library. One that is present but broken raises its own error, which `info` shows."""
+    if importlib.util.find_spec(name) is None:
+        raise UnsupportedError(f"{name} is not installed")
+    return importlib.import_module(name)
+
+
+def unmet(needs: Iterable[tuple[bool, str]]) -> list[str]:
+    return [reason for met, reason in needs if not met]
+
+
+def never(problem: Problem) -> bool:
+    return False

@@ -1,0 +1,145 @@
+"""The adapters of NVIDIA's vendor libraries, interpreted around mocks. test_conformance.py runs the real ones."""
+
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from mock_vendors import LIBRARIES
+
+import portable_nsa as nsa
+from portable_nsa import UnsupportedError, dispatch, target
+from portable_nsa.backends.cuda import vendor
+from portable_nsa.conformance.cases import CASES
+from portable_nsa.conformance.subject import execute
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+ADAPTERS = ("flashmla", "deepgemm", "flashinfer")
+SERVED = {
+    "flashmla": """
+        attend/mixed attend/tree attend/slot-table attend/int64-table attend/page-size-7 attend/page-stride
+        attend/77-picks attend/96-heads attend/sink-and-lse-plain-64-heads attend/sink-and-lse-fp8-8-heads
+        attend/ignored-picks-tree attend/ignored-picks-plain attend/paired-and-strided attend/pages-outside-cache
+        attend/plan-larger-than-batch
+    """,
+    "deepgemm": """
+        select/mixed select/tree select/tree-64-heads select/24-heads select/int64-table select/page-stride
+        select/many-passes select/workspace-below-one-row select/strided-with-out select/pages-outside-cache
+        select/plan-larger-than-batch faults/only-padding
+    """,
+    "flashinfer": """
+        topk/ties topk/close topk/not-finite topk/k-77 topk/lengths-around-k topk/narrower-than-k topk/unaligned-rows
+        topk/negative-length select/mixed select/tree select/strided-with-out select/pages-outside-cache
+    """,
+}
+
+
+@pytest.fixture(autouse=True)
+def libraries(monkeypatch):
+    """Makes the adapters providers of a CPU with Hopper's shared memory."""
+    dispatch.operations("portable", target.CPU)  # prepares the interpreter
+    installed = dict(LIBRARIES)
+    providers = [
+        provider._replace(serves=()) if provider.name in ADAPTERS else provider for provider in dispatch.PROVIDERS
+    ]
+    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
+    monkeypatch.setattr(target, "CPU", target.CPU._replace(shared_memory=227 << 10))
+    monkeypatch.setattr(vendor, "library", installed.__getitem__)
+    yield installed
+    dispatch.load.cache_clear()
+    dispatch.choose.cache_clear()
+
+
+@pytest.mark.parametrize(("provider", "case"), [(name, case) for name in SERVED for case in SERVED[name].split()])
+def test_the_adapter_keeps_the_contract(provider, case):
+    execute(CASES[case], "cpu", provider)
+
+
+def test_flashmla_takes_a_long_step_in_parts(monkeypatch):
+    monkeypatch.setattr("portable_nsa.backends.cuda.flashmla._DECODE_TOKENS", 3)
+    for case in ("attend/tree", "attend/paired-and-strided", "attend/sink-and-lse-fp8-8-heads", "attend/lse"):
+        execute(CASES[case], "cpu", "flashmla")
+
+
+@pytest.mark.parametrize(
+    ("provider", "case", "reason"),
+    [
+        ("flashmla", "attend/fp16", "needs bf16 queries"),
+        ("flashmla", "attend/raw", "does not read 'fp8_raw' rows"),
+        ("flashmla", "attend/fnuz", "needs e4m3fn"),
+        ("flashmla", "attend/no-rope", r"needs rows of 512 \+ 64 values"),
+        ("flashmla", "attend/page-stride-unaligned", "needs rows on 16-byte boundaries"),
+        ("flashmla", "attend/batch-invariant", "splits a token's picks"),
+        ("deepgemm", "select/preshuffled", "needs 'fp8' index keys"),
+        ("deepgemm", "select/slot-table", "needs a cache and a table with pages of 64"),
+        ("deepgemm", "select/128-heads", "needs at most 64 index heads"),
+        ("flashinfer", "topk/k-5000", "needs a k of at most 2048"),
+    ],
+)
+def test_the_adapter_objects_to_what_it_cannot_serve(provider, case, reason):
+    with pytest.raises(UnsupportedError, match=f"{provider}: .*{reason}"):
+        execute(CASES[case], "cpu", provider)
+
+
+@pytest.mark.parametrize(
+    ("decode", "reason"),
+    [
+        (lambda q, indices: None, "from before 2026"),
+        (lambda q, attn_sink, enable_batch_invariant: None, "no Hopper kernels"),
+        (lambda q, attn_sink, enable_batch_invariant, use_legacy: None, "no Hopper kernels"),
+    ],
+)
+def test_other_builds_of_flashmla_are_refused(libraries, decode, reason):
+    libraries["flash_mla"] = types.SimpleNamespace(flash_mla_with_kvcache=decode, has_legacy=lambda: False)
+    with pytest.raises(UnsupportedError, match=reason):
+        dispatch.operations("flashmla", target.CPU)
+
+
+def test_the_adapters_own_kernels_compile_for_sm_90():
+    paths = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) >= {
+        "_gather_inputs",
+        "_write_outputs",
+        "_copy_pages",
+        "_hide",
+        "_clean",
+        "_compact",
+    }
+
+
+def compile_adapters():
+    """Nothing runs, so the libraries need only return tensors of the right shape."""
+    import compile_only
+
+    compiled = compile_only.install("sm_90")
+    LIBRARIES["flash_mla"].flash_mla_sparse_fwd = lambda q, *_, **__: (
+        q[..., :512].contiguous(),
+        None,
+        q[..., 0].float(),
+    )
+    LIBRARIES["deep_gemm"].fp8_fp4_paged_mqa_logits = lambda q, *others: torch.empty(len(q[0]), others[-1])
+    LIBRARIES["flashinfer"].top_k_ragged_transform = lambda scores, *others, **_: torch.empty(
+        len(scores), others[2]
+    ).int()
+    vendor.library = LIBRARIES.__getitem__
+    kernels = {"plan": "reference", "score": "deepgemm", "topk": "flashinfer", "attend": "flashmla"}
+    for heads, parents, sink in ((8, [-1, 0], torch.zeros(8)), (64, None, None)):
+        config = nsa.Config(heads, 32, 0.1)
+        attn, cache = nsa.SparseAttention(config, kernels=kernels), nsa.Cache.allocate(config, 1, latent_format="plain")
+        plan = attn.plan(nsa.Batch.verify(torch.zeros(1, 1).int(), [3], 2, parents=parents))
+        picks = attn.select(plan, cache, torch.zeros(2, 32, 128).bfloat16(), torch.zeros(2, 32))
+        attn.attend(plan, cache, torch.zeros(2, heads, 576).bfloat16(), picks, sink=sink, return_lse=sink is not None)
+    nsa.topk(torch.zeros(1, 9), [9], 4, kernels="flashinfer")
+    print(*(kernel.name for kernel in compiled))
+
+
+if __name__ == "__main__":
+    compile_adapters()
