@@ -97,6 +97,7 @@ def attend(settings: Settings, call: AttendCall) -> None:
         KEYS=tiling.keys,
         STAGES=tiling.stages,
         num_warps=tiling.warps,
+        **tiling.options,
     )
     if parts is not None and part_sums is not None:
         merge(call, parts, part_sums)
@@ -191,29 +192,29 @@ def _attend(
 
     peak = tl.full((HEADS,), -3e38, tl.float32)
     totals = tl.zeros((KEYS, HEADS), tl.float32)
-    for first in tl.range(0, count, KEYS, num_stages=STAGES):
-        slot = tl.load(found + first + tl.arange(0, KEYS))
-        picked = slot >= 0
-        if CACHE_PAGE == 0:
-            row = latent + slot.to(tl.int64) * row_stride
+    pages = (latent, page_stride, row_stride)
+    if STAGES == 0:
+        upcoming = _fetch(pages, _slots(found, 0, count, KEYS), DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
+        slot = _slots(found, KEYS, count, KEYS)
+    for first in tl.range(0, count, KEYS, num_stages=STAGES if STAGES > 0 else 1):
+        if STAGES == 0:
+            picked, stored, scales, rope = upcoming
         else:
-            row = latent + (slot // CACHE_PAGE).to(tl.int64) * page_stride
-            row += (slot % CACHE_PAGE).to(tl.int64) * row_stride
-
-        logits = tl.zeros((KEYS, HEADS), tl.float32)
-        if ROPE_DIM > 0:
-            if FORMAT == "fp8":
-                rope_row = (row + DIM + 4 * TILES).to(tl.pointer_type(tl.bfloat16))
-                logits = _rope_dot(_values(rope_row, picked, ROPE_DIM, ROPE_WIDTH, FNUZ, NATIVE), rope_query)
-            else:
-                logits = tl.dot(_values(row + DIM, picked, ROPE_DIM, ROPE_WIDTH, FNUZ, NATIVE), rope_query)
-            logits *= (rope_factor * scale)[None, :]
-        tiles, scales, largest = (), (), tl.full((KEYS,), 2.0**-60, tl.float32)
+            slot = tl.load(found + first + tl.arange(0, KEYS))
+            picked, stored, scales, rope = _fetch(pages, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
+        tiles = ()
         for tile in tl.static_range(TILES):
-            tiles += (_values(row + tile * TILE, picked, DIM - tile * TILE, TILE, FNUZ, NATIVE),)
+            tiles += (_operand(stored[tile], FNUZ, NATIVE),)
+        if STAGES == 0:
+            upcoming = _fetch(pages, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
+            slot = _slots(found, first + 2 * KEYS, count, KEYS)
+
+        logits, largest = tl.zeros((KEYS, HEADS), tl.float32), tl.full((KEYS,), 2.0**-60, tl.float32)
+        if ROPE_DIM > 0:
+            logits = _rope_dot(_operand(rope, FNUZ, NATIVE), rope_query) * (rope_factor * scale)[None, :]
+        for tile in tl.static_range(TILES):
             dots = tl.dot(tiles[tile], queries[tile]) * factors[tile][None, :]
             if FORMAT == "fp8":
-                scales += (tl.load((row + DIM).to(tl.pointer_type(tl.float32)) + tile, picked, 0.0),)
                 largest = tl.maximum(largest, scales[tile])
                 dots *= scales[tile][:, None]
             logits += dots
@@ -266,21 +267,53 @@ def _query(
 
 
 @triton.jit
-def _values(
-    rows: tl.tensor, picked: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr, FNUZ: tl.constexpr, NATIVE: tl.constexpr
-) -> tl.tensor:
-    """[rows, WIDTH] of the first DIM values, with fp8 decoded and zeros for the rest."""
+def _slots(found: tl.tensor, first: tl.tensor, count: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.load(found + first + tl.arange(0, KEYS), first < count, -1)
+
+
+@triton.jit
+def _fetch(
+    pages: tl.tuple,
+    slot: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
+    CACHE_PAGE: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple, tl.tuple, tl.tensor]:
+    """Which slots are real, and their rows as stored: the tiles, any scales, and the rotary part. The rest are zero."""
+    latent, page_stride, row_stride = pages
+    picked = slot >= 0
+    if CACHE_PAGE == 0:
+        row = latent + slot.to(tl.int64) * row_stride
+    else:
+        row = latent + (slot // CACHE_PAGE).to(tl.int64) * page_stride + (slot % CACHE_PAGE).to(tl.int64) * row_stride
+    tiles, scales, rope_row = (), (), row + DIM
+    for tile in tl.static_range((DIM + TILE - 1) // TILE):
+        tiles += (_values(row + tile * TILE, picked, DIM - tile * TILE, TILE),)
+        if FORMAT == "fp8":
+            scales += (tl.load(rope_row.to(tl.pointer_type(tl.float32)) + tile, picked, 0.0),)
+    if FORMAT == "fp8":
+        rope_row = (rope_row + DIM // TILE * 4).to(tl.pointer_type(tl.bfloat16))
+    return picked, tiles, scales, _values(rope_row, picked, ROPE_DIM, ROPE_WIDTH)
+
+
+@triton.jit
+def _values(rows: tl.tensor, picked: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     dims = tl.arange(0, WIDTH)[None, :]
-    values = tl.load(rows[:, None] + dims, picked[:, None] & (dims < DIM), 0)
-    if values.dtype == tl.uint8:
-        values = fp8.decode(values, FNUZ, NATIVE)
-    return values
+    return tl.load(rows[:, None] + dims, picked[:, None] & (dims < DIM), 0)
+
+
+@triton.jit
+def _operand(values: tl.tensor, FNUZ: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    return fp8.decode(values, FNUZ, NATIVE) if values.dtype == tl.uint8 else values
 
 
 @triton.jit
 def _rope_dot(keys: tl.tensor, query: tl.tensor) -> tl.tensor:
-    """bf16 keys times queries. An fp16 query is the exact sum of two bf16."""
-    if query.dtype == tl.bfloat16:
+    """Keys times queries. Against bf16 keys, an fp16 query is the exact sum of two bf16."""
+    if query.dtype == keys.dtype:
         dots = tl.dot(keys, query)
     else:
         high = query.to(tl.float32).to(tl.bfloat16)

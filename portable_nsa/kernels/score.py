@@ -89,6 +89,7 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
             KEYS=tiling.keys,
             STAGES=tiling.stages,
             num_warps=tiling.warps,
+            **tiling.options,
         )
         yield call.packed(scratch, pass_index)
 

@@ -1,27 +1,29 @@
 """The one record of launch settings. The defaults fit every supported GPU, and a backend replaces what it has tuned."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
 
 class Tiling(NamedTuple):
-    """How a kernel that streams keys through matrix products is launched."""
+    """How a kernel that streams keys, or their scores, is launched."""
 
-    keys: int  # in one step: a power of two from 16 up, and for scoring at most SCORE_TILE
+    keys: int  # in one step: a power of two from 16 up, at most SCORE_TILE for scoring and 32768 for top-k
     warps: int
     stages: int  # of its loop's pipeline
     occupancy: int  # programs to launch for each unit of the device
+    options: Mapping[str, Any] = MappingProxyType({})  # for the vendor's compiler, such as a bound on registers
 
 
 def _score_tiling(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2)
 
 
-def _topk_launch(crowded: bool) -> tuple[int, int]:
-    return 8, 4
+def _topk_tiling(crowded: bool) -> Tiling:
+    return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
 def _attend_tiling(heads: int, latent_format: str) -> Tiling:
@@ -39,6 +41,6 @@ class Settings:
     quantise_rows: int = 16  # query heads of one program
     quantise_warps: int = 4
     score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
-    topk: Callable[[bool], tuple[int, int]] = _topk_launch  # warps and occupancy, by whether rows outnumber units
+    topk: Callable[[bool], Tiling] = _topk_tiling  # by whether rows outnumber units
     attend_heads: tuple[int, int] = (16, 16)  # the fewest and the most of one program
     attend: Callable[[int, str], Tiling] = _attend_tiling  # by a program's heads, and the latent format
