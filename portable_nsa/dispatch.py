@@ -1,7 +1,8 @@
 """Chooses a kernel for each operation: the first allowed provider of the device's architecture with no objection."""
 
 import functools
-import importlib
+import importlib.metadata
+import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from .ops import OPERATIONS, Kernel, Kernels, Problem
 from .target import Target
 
 Choice = str | Mapping[str, str]
+
+# Other people's providers serve only where they are named: by their entry point, or as "module:package.provider".
+ENTRY_POINTS = "portable_nsa.providers"
+MODULE_PREFIX = "module:"
+_MIXES = ("auto", "native")
 
 
 class Provider(NamedTuple):
@@ -44,11 +50,26 @@ def normalise(kernels: Choice) -> tuple[str, ...]:
         kernels = dict.fromkeys(OPERATIONS, kernels)
     if not isinstance(kernels, Mapping):
         raise InputError(f"kernels: expected a name, or a dict of them by operation, got {arguments.describe(kernels)}")
-    names = ("auto", "native", *(provider.name for provider in PROVIDERS))
     for operation, name in kernels.items():
         arguments.one_of("kernels' operation", operation, OPERATIONS)
-        arguments.one_of("kernels", name, names)
+        if not isinstance(name, str) or (name not in _MIXES and find(name) is None):
+            names = (*_MIXES, *(provider.name for provider in providers()), f"{MODULE_PREFIX}PATH")
+            arguments.one_of("kernels", name, names)
     return tuple(kernels.get(operation, "auto") for operation in OPERATIONS)
+
+
+def providers() -> list[Provider]:
+    """The project's providers, then those that other packages have installed."""
+    return [*PROVIDERS, *_installed()]
+
+
+def find(name: str) -> Provider | None:
+    for provider in PROVIDERS:
+        if provider.name == name:
+            return provider
+    if name.startswith(MODULE_PREFIX):
+        return Provider(name, name.removeprefix(MODULE_PREFIX), native=False)
+    return next((provider for provider in _installed() if provider.name == name), None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,34 +110,58 @@ def load(provider: Provider, target: Target) -> Kernels | str:
     if provider.serves and target.arch not in provider.serves and target.vendor not in provider.serves:
         return f"serves {' and '.join(provider.serves)}, not {target.arch}"
     try:
-        kernels: Kernels = importlib.import_module(provider.module).load(target)
+        kernels: Kernels = pkgutil.resolve_name(_with_colon(provider.module)).load(target)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # vendor libraries fail to load in many ways, and each is reported
         return f"{type(error).__name__}: {error}"
-    return kernels
+    return _malformation(kernels) or kernels
 
 
 def usable(target: Target) -> list[str]:
     """The providers that load on this device."""
-    return [provider.name for provider in PROVIDERS if not isinstance(load(provider, target), str)]
+    return [provider.name for provider in providers() if not isinstance(load(provider, target), str)]
 
 
 def operations(choice: str, target: Target) -> tuple[str, ...]:
     """The operations that a provider has. "auto" and "native" answer for all of them."""
     normalise(choice)
-    for provider in PROVIDERS:
-        if provider.name == choice:
-            kernels = load(provider, target)
-            if isinstance(kernels, str):
-                raise UnsupportedError(f"{choice} is unusable: {kernels}")
-            return tuple(kernels)
-    return OPERATIONS
+    if (provider := find(choice)) is None:
+        return OPERATIONS
+    kernels = load(provider, target)
+    if isinstance(kernels, str):
+        raise UnsupportedError(f"{choice} is unusable: {kernels}")
+    return tuple(kernels)
+
+
+@functools.cache
+def _installed() -> tuple[Provider, ...]:
+    found, taken = [], {*_MIXES, *(provider.name for provider in PROVIDERS)}
+    for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        # One whose name is taken goes by its module, so that neither can pass for the other.
+        name = MODULE_PREFIX + point.value if point.name in taken else point.name
+        found.append(Provider(name, point.value, native=False))
+        taken.add(name)
+    return tuple(found)
+
+
+def _with_colon(path: str) -> str:
+    """Without one, `resolve_name` would take a module that fails to import for a missing attribute."""
+    return path if ":" in path else f"{path}:"
+
+
+def _malformation(kernels: object) -> str | None:
+    if isinstance(kernels, Mapping) and all(op in OPERATIONS and isinstance(kernels[op], Kernel) for op in kernels):
+        return None
+    return (
+        f"load must return a dict of Kernel by operation ({', '.join(OPERATIONS)}), got {arguments.describe(kernels)}"
+    )
 
 
 def _verdicts(operation: str, choices: tuple[str, ...], problem: Problem) -> Iterator[Verdict]:
     choice = choices[OPERATIONS.index(operation)]
-    for provider in PROVIDERS:
+    named = None if choice in _MIXES else find(choice)
+    for provider in PROVIDERS if named is None or named in PROVIDERS else [named]:
         kernels = _exclusion(provider, choice, problem.target) or load(provider, problem.target)
         if isinstance(kernels, str):
             yield Verdict(provider.name, None, [kernels])
@@ -130,6 +175,8 @@ def _exclusion(provider: Provider, choice: str, target: Target) -> str | None:
     if choice != "auto":
         allowed = provider.native if choice == "native" else provider.name == choice
         return None if allowed else f"kernels='{choice}' rules it out"
+    if provider not in PROVIDERS:
+        return "it serves only when named"
     if target.vendor == "cpu":
         return None if provider.name == "reference" else "a CPU uses the reference unless asked otherwise"
     return "a GPU uses it only when asked" if provider.name == "reference" else None
