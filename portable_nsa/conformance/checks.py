@@ -47,9 +47,10 @@ def attention(got: Tensor, expected: Tensor) -> None:
         return
     typical = ATTENTION_TOLERANCE * sizes[token] / errors.shape[1] ** 0.5
     at = token + (first(~(errors[token].abs() <= typical).view(got.shape[1:])) or (0, 0))
+    error = (errors[token].norm() / sizes[token]).item()
     raise Mismatch(
         f"out{list(at)}: got {got[at].item():.6g}, expected {expected[at].item():.6g}; token {token[0]} has a "
-        f"relative L2 error of {(errors[token].norm() / sizes[token]).item():.3g}, and the limit is {ATTENTION_TOLERANCE}"
+        f"relative L2 error of {error:.3g}, and the limit is {ATTENTION_TOLERANCE}"
     )
 
 

@@ -82,6 +82,6 @@ def _check_cut(scores: Tensor, picks: Tensor, first_token: int) -> None:
     slack = checks.SCORE_TOLERANCE * scores.masked_fill(~scores.isfinite(), 0).abs().amax(1, keepdim=True)
     if at := checks.first(torch.where(picked, ~eligible | (scores < cut - slack), scores > cut + slack)):
         raise Mismatch(
-            f"picks[{first_token + at[0]}]: position {at[1]} was {'picked' if picked[at] else 'left out'}, with a score "
-            f"of {scores[at].item():.6g}; the cut is {cut[at[0]].item():.6g}, give or take {slack[at[0]].item():.3g}"
+            f"picks[{first_token + at[0]}]: position {at[1]} was {'picked' if picked[at] else 'left out'}, scoring "
+            f"{scores[at].item():.6g}; the cut is {cut[at[0]].item():.6g}, give or take {slack[at[0]].item():.3g}"
         )

@@ -87,11 +87,16 @@ def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: boo
     Under a sanitizer, turn `fenced` off: guard bytes would hide the end of a buffer from it.
     """
     device = arguments.resolve_device(device)
-    if device.type == "cpu" and (case.graph or case.size is Size.LARGE):
-        raise NotRun("needs a GPU")
     with current(device):
+        choices = _assign(case, device, kernels)
+        if device.type == "cpu" and (case.graph or case.size is Size.LARGE):
+            raise NotRun("needs a GPU")
+        if case.graph and kernels == "reference":
+            raise UnsupportedError("the reference reads lengths on the host, so it cannot be captured")
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # other processes may share the card
         seed = zlib.crc32(case.name.encode())
-        subject = Subject(device, assign(case, device, kernels), torch.Generator(device).manual_seed(seed), case.graph)
+        subject = Subject(device, choices, torch.Generator(device).manual_seed(seed), case.graph)
         # A NaN score is never picked, so stale scores must be attractive to be noticed.
         guards = Guards(device, HUGE_BYTE if set(case.operations) <= set(SELECT) else NAN_BYTE, fenced)
         with guards:
@@ -99,12 +104,13 @@ def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: boo
         guards.check()
 
 
-def assign(case: Case, device: torch.device, kernels: str) -> dict[str, str]:
+def _assign(case: Case, device: torch.device, kernels: str) -> dict[str, str]:
     """A provider for each operation. Those not under test go to the reference, so that a failure has one suspect."""
-    offered = dispatch.operations(kernels, target.of(device))
+    try:
+        offered = dispatch.operations(kernels, target.of(device))
+    except UnsupportedError as unusable:
+        raise NotRun(str(unusable)) from None
     tested = [operation for operation in case.operations if operation in offered]
     if not tested:
         raise UnsupportedError(f"{kernels} has no {' or '.join(map(repr, case.operations))} kernel")
-    if case.graph and kernels == "reference":
-        raise UnsupportedError("the reference reads lengths on the host, so it cannot be captured")
     return dict.fromkeys(OPERATIONS, "native" if case.graph else "reference") | dict.fromkeys(tested, kernels)

@@ -1,0 +1,179 @@
+"""`portable-nsa conformance`."""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import shlex
+import sys
+import textwrap
+import time
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from .. import arguments, dispatch, target
+from ..conformance import provenance
+from ..conformance.case import Case, Size
+from ..conformance.cases import CASES
+from ..conformance.report import Report, Result, Status, tally
+from ..conformance.runner import Runner, RunnerError, default_jobs
+from ..conformance.worker import Task
+from ..errors import InputError
+from ..plan import current
+from . import common
+
+_PROGRESS_SECONDS = 10  # between lines, where the output is not a terminal
+_INTERRUPTED = "interrupted"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_device(parser)
+    parser.add_argument(
+        "--kernels",
+        default="auto",
+        help="what to test, joined by commas: auto (the default), native, a provider's name, module:PATH, "
+        "or all for every usable provider",
+    )
+    parser.add_argument("--level", choices=("quick", "full"), default="quick", help="default: quick")
+    parser.add_argument("-k", dest="pattern", metavar="PATTERN", help="a case's name, a part of one, or a glob")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report")
+    parser.add_argument("--junit", type=Path, metavar="FILE", help="write the report as JUnit XML")
+    parser.add_argument("--jobs", type=int, metavar="N", help="worker processes (default: by cores and memory)")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one case (default: 300)")
+    parser.add_argument("--sanitizer", action="store_true", help="for compute-sanitizer: no guard bytes or graphs")
+    parser.add_argument("--list", action="store_true", help="print the cases and the operations that they test")
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = _cases(args.level, args.pattern, args.sanitizer)
+    if args.list:
+        print("\n".join(f"{case.name:<56}{' '.join(case.operations)}" for case in cases))
+        return 0
+    device, runner = _prepare(args)
+    names, required = _providers(args.kernels, device)
+    environment = common.environment(device)
+    report = Report(
+        _evidence(names, device), environment, provenance.commit(), provenance.now(), 0, args.level, args.pattern
+    )
+    print(f"{common.headline(environment)}\n{len(cases)} cases for {', '.join(names)}; evidence: {report.evidence}")
+    # Providers share kernels, so one worker takes a case for all of them and compiles those kernels once.
+    _run_all(runner, [Task(name, case.name) for case in cases for name in names], report)
+    report.results.sort(key=lambda result: names.index(result.kernels))
+    imported = provenance.versions(runner.modules)
+    report.environment = environment | {"driver": provenance.driver() if device.type == "cuda" else None} | imported
+    for path, text in ((args.json, report.to_json), (args.junit, report.to_junit)):
+        if path:
+            with common.replacing(path) as partial:
+                partial.write_text(text(), encoding="utf-8")
+    print(_summary(report, names))
+    return _exit_status(report, required)
+
+
+def _cases(level: str, pattern: str | None, sanitizer: bool) -> list[Case]:
+    """A case's whole name selects it alone, at either level."""
+    if pattern in CASES:
+        return [CASES[pattern]]
+    matching = [case for case in CASES.values() if fnmatchcase(case.name, f"*{pattern or ''}*")]
+    cases = [
+        case for case in matching if (level == "full" or case.size is Size.SMALL) and not (sanitizer and case.graph)
+    ]
+    if not cases:
+        hint = f"{len(matching)} are left out by --level or --sanitizer" if matching else "--list prints their names"
+        raise InputError(f"-k: no case matches {pattern!r}; {hint}")
+    return cases
+
+
+def _prepare(args: argparse.Namespace) -> tuple[torch.device, Runner]:
+    for path in filter(None, (args.json, args.junit)):
+        common.check_writable(path)
+    if args.json and args.junit and args.json.resolve() == args.junit.resolve():
+        raise InputError(f"--junit: expected another file than that of --json, got {args.junit} for both")
+    if not 0 < args.timeout < math.inf:
+        raise InputError(f"--timeout: expected a positive number of seconds, got {args.timeout}")
+    device = arguments.resolve_device(args.device)
+    jobs = default_jobs(device) if args.jobs is None else arguments.integer("--jobs", args.jobs, 1)
+    # Workers inherit these.
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    if args.sanitizer:
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that each tensor ends where its allocation does
+    if dispatch.MODULE_PREFIX in args.kernels and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return device, Runner(device, jobs, args.timeout, fenced=not args.sanitizer)
+
+
+def _providers(text: str, device: torch.device) -> tuple[list[str], list[str]]:
+    """All that are to be tested, and those among them that were asked for by name."""
+    asked = [name.strip() for name in text.split(",")]
+    required = [name for name in asked if name != "all"]
+    for name in required:
+        dispatch.normalise(name)
+    with current(device):
+        usable = dispatch.usable(target.of(device)) if "all" in asked else []
+    return list(dict.fromkeys(required + usable)), required
+
+
+def _evidence(names: list[str], device: torch.device) -> str:
+    if device.type == "cpu":
+        native = any(name == "native" or getattr(dispatch.find(name), "native", False) for name in names)
+        return "interpreter" if native else "cpu"
+    return "interpreter" if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on") else "hardware"
+
+
+def _run_all(runner: Runner, tasks: list[Task], report: Report) -> None:
+    """Fills in the report's results, in the order of `tasks`, even if the run is cut short."""
+    done: dict[Task, Result] = {}
+    start = shown = time.monotonic()
+    terminal = sys.stderr.isatty()
+    erase = "\r\x1b[K" if terminal else ""
+    try:
+        with contextlib.closing(runner.run(tasks)) as results:
+            for result in results:
+                if result.status is Status.FAILED:
+                    result = dataclasses.replace(result, repeat=_repeat(result, runner.device))
+                    print(erase, end="", file=sys.stderr, flush=True)
+                    details = textwrap.indent(f"{result.message}\nrepeat: {result.repeat}", "  ")
+                    print(f"FAILED {result.kernels} {result.case}\n{details}", flush=True)
+                done[Task(result.kernels, result.case)] = result
+                if terminal or time.monotonic() > shown + _PROGRESS_SECONDS:
+                    shown = time.monotonic()
+                    line = f"{erase}[{len(done)}/{len(tasks)}] {shown - start:.0f} s: {tally(done.values())}"
+                    print(line, end="" if terminal else "\n", file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        report.error = _INTERRUPTED
+    except RunnerError as error:
+        report.error = str(error)
+    print(erase, end="", file=sys.stderr, flush=True)
+    report.seconds = round(time.monotonic() - start, 1)
+    report.results = [done.get(task) or Result(*task, Status.NOT_RUN, "the run was cut short") for task in tasks]
+
+
+def _repeat(result: Result, device: torch.device) -> str:
+    return shlex.join(
+        ["portable-nsa", "conformance", "--device", str(device), "--kernels", result.kernels, "-k", result.case]
+    )
+
+
+def _summary(report: Report, names: list[str]) -> str:
+    lines = [""]
+    for name in names:
+        results = [result for result in report.results if result.kernels == name]
+        lines.append(f"{name}: {tally(results)}")
+        reasons = Counter((result.status, " ".join(result.message.split())) for result in results if not result.ran)
+        lines += [f"  {count:>4} {status}: {reason}" for (status, reason), count in reasons.most_common()]
+    return "\n".join([*lines, f"{tally(report.results)}, in {report.seconds:.0f} s"])
+
+
+def _exit_status(report: Report, required: list[str]) -> int:
+    ran = {result.kernels for result in report.results if result.ran}
+    idle = [name for name in required if name not in ran]
+    trouble = report.error or (f"no case ran for {', '.join(idle) or 'any provider'}" if idle or not ran else None)
+    if trouble:
+        print(f"portable-nsa: error: {trouble}", file=sys.stderr)
+    if report.error == _INTERRUPTED:
+        return 130
+    return 1 if any(result.status is Status.FAILED for result in report.results) else 2 if trouble else 0

@@ -1,0 +1,90 @@
+"""The process in which cases run, so that a kernel that crashes or hangs takes only its own case down."""
+
+import faulthandler
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from ..errors import UnsupportedError
+from .case import Case, Mismatch, NotRun, Size
+from .cases import CASES
+from .report import Result, Status
+from .subject import execute
+
+_TRACE_FRAMES = 6
+
+
+class Task(NamedTuple):
+    kernels: str
+    case: str
+
+
+class Reply(NamedTuple):
+    result: Result
+    healthy: bool  # whether the process can take another case
+    modules: frozenset[str]  # the top-level packages that providers have imported
+
+
+def serve(connection: Connection, device: torch.device, threads: int, fenced: bool) -> None:
+    """Sends None once it is ready, and then a Reply for each Task."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner decides what an interrupt ends
+    faulthandler.enable()
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.zeros(1, device=device).item()
+    known = _packages()
+    connection.send(None)
+    while True:
+        try:
+            task = connection.recv()
+        except EOFError:
+            return
+        case = CASES[task.case]
+        result = judge(case, device, task.kernels, fenced)
+        healthy = result.status is not Status.FAILED or _survived(case, device)
+        connection.send(Reply(result, healthy, _packages() - known))
+
+
+def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -> Result:
+    start, status, message = time.perf_counter(), Status.PASSED, ""
+    try:
+        execute(case, device, kernels, fenced=fenced)
+    except Mismatch as mismatch:
+        status, message = Status.FAILED, str(mismatch)
+    except NotRun as missing:
+        status, message = Status.NOT_RUN, str(missing)
+    except UnsupportedError as refusal:
+        status, message = Status.UNSUPPORTED, objections(refusal)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) and case.size is not Size.SMALL:
+            status, message = Status.NOT_RUN, "needs more free memory on the device"
+        else:
+            frames = "".join(traceback.format_tb(error.__traceback__, limit=-_TRACE_FRAMES))
+            status, message = Status.FAILED, f"{type(error).__name__}: {error}\n{frames}".rstrip()
+    return Result(kernels, case.name, status, message, round(time.perf_counter() - start, 3))
+
+
+def objections(refusal: UnsupportedError) -> str:
+    """The refusal in one line, without the providers that were not asked."""
+    _, *reasons = str(refusal).splitlines() or [""]
+    reasons = [reason.strip() for reason in reasons if not reason.endswith("rules it out")]
+    return "; ".join(reasons) or str(refusal)
+
+
+def _survived(case: Case, device: torch.device) -> bool:
+    if case.graph:
+        return False  # a capture that broke off leaves streams and generators in doubt
+    try:
+        return bool(torch.ones(1, device=device).item())
+    except RuntimeError:  # after an illegal access, every call to the device fails
+        return False
+
+
+def _packages() -> frozenset[str]:
+    return frozenset(name.partition(".")[0] for name in list(sys.modules)) - sys.stdlib_module_names

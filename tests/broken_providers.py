@@ -1,0 +1,326 @@
+"""Providers that are the reference with one plausible fault. Each is usable as `module:broken_providers:NAME`."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import signal
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from portable_nsa.ops import Kernel
+from portable_nsa.reference import formats
+from portable_nsa.reference.accept import accept
+from portable_nsa.reference.attend import attend
+from portable_nsa.reference.commit import commit
+from portable_nsa.reference.plan import plan
+from portable_nsa.reference.score import score
+from portable_nsa.reference.store import store
+from portable_nsa.reference.topk import topk
+
+BROKEN = {}
+
+
+def provider(operation, run, **options):
+    return SimpleNamespace(load=lambda target: {operation: Kernel(run, **options)})
+
+
+def broken(operation):
+    def register(run):
+        BROKEN[run.__name__] = operation
+        return provider(operation, run)
+
+    return register
+
+
+def with_tokens(call, **changes):
+    return call._replace(tokens=dataclasses.replace(call.tokens, **changes))
+
+
+def with_layout(call, **changes):
+    cache = copy.copy(call.cache)
+    cache._layout = cache._layout._replace(**changes)
+    return call._replace(cache=cache)
+
+
+def as_chain(call):
+    return with_tokens(call, shape=call.tokens.shape._replace(trees=False))
+
+
+def flipped_flavour(call):
+    other = {torch.float8_e4m3fn: torch.float8_e4m3fnuz, torch.float8_e4m3fnuz: torch.float8_e4m3fn}
+    return with_layout(call, fp8=other[call.cache._layout.fp8])
+
+
+@broken("plan")
+def stale_padding(call):
+    kept = call.tokens.slots[call.num_tokens :].clone()
+    plan(call)
+    call.tokens.slots[call.num_tokens :] = torch.where(kept > 0, kept, -1)
+
+
+@broken("plan")
+def negative_prefix_is_zero(call):
+    plan(call._replace(prefix_lens=call.prefix_lens.clamp(min=0)))
+
+
+@broken("plan")
+def tree_position_is_node(call):
+    plan(call)
+    call.tokens.positions.copy_((call.tokens.visible - 1).clamp(min=0))
+
+
+@broken("plan")
+def ancestors_in_32_bits(call):
+    plan(call)
+    call.tokens.ancestors.bitwise_and_(0xFFFFFFFF)
+
+
+@broken("plan")
+def silent_overflow(call):
+    plan(call)
+    call.tokens.faults.zero_()
+
+
+@broken("store")
+def padding_writes_slot_0(call):
+    store(with_tokens(call, slots=call.tokens.slots.clamp(min=0)))
+
+
+@broken("store")
+def writes_wrong_flavour(call):
+    store(flipped_flavour(call))
+
+
+@broken("store")
+def keys_not_rotated(call):
+    store(with_layout(call, hadamard=False))
+
+
+@broken("store")
+def keys_not_preshuffled(call):
+    store(with_layout(call, index_format="fp8") if call.cache._layout.index_format == "fp8_preshuffled" else call)
+
+
+@broken("store")
+def cast_does_not_saturate(call):
+    def overflowing(values, fp8):
+        return values.masked_fill(values.abs() > 2 * torch.finfo(fp8).max, torch.nan).to(fp8).view(torch.uint8)
+
+    with mock.patch.object(formats, "saturate", overflowing):
+        store(call)
+
+
+@broken("score")
+def no_relu(call):
+    with mock.patch.object(torch.Tensor, "relu_", lambda dots: dots):
+        yield from score(call)
+
+
+@broken("score")
+def selection_misses_itself(call):
+    yield from score(with_tokens(call, visible=call.tokens.visible - 1))
+
+
+@broken("score")
+def queries_not_rotated(call):
+    yield from score(with_layout(call, hadamard=False))
+
+
+@broken("score")
+def scores_in_fp16(call):
+    for each in score(call):
+        yield each._replace(scores=each.scores.half().float())
+
+
+@broken("score")
+def siblings_are_selected(call):
+    yield from score(as_chain(call))
+
+
+@broken("score")
+def page_offset_in_32_bits(call):
+    pages = 2**31 // call.cache._index.stride(0) // call.cache._index.element_size()
+    wraps = pages * call.cache.page_size // call.tokens.shape.page_size
+    table = call.tokens.table
+    inside = (table >= 0) & (table < call.cache.num_slots // call.tokens.shape.page_size)
+    yield from score(with_tokens(call, table=torch.where(inside, table % wraps, table)))
+
+
+@broken("topk")
+def ties_go_to_the_last(call):
+    if call.tokens is not None:
+        return topk(call)
+    width = call.scores.shape[1]
+    beyond = torch.arange(width, device=call.out.device) >= call.lengths[:, None]
+    backwards = call.scores.masked_fill(beyond, -torch.inf).flip(1)
+    topk(call._replace(scores=backwards, lengths=torch.full_like(call.lengths, width)))
+    call.out.copy_(torch.where(call.out < 0, -1, width - 1 - call.out))
+
+
+@broken("topk")
+def unstable_order(call):
+    topk(call)
+    if bool((call.out >= 0).all()):
+        call.out.copy_(call.out[:, torch.randperm(call.out.shape[1])])
+
+
+@broken("topk")
+def ignores_low_bits(call):
+    topk(call._replace(scores=(call.scores.view(torch.int32) & ~3).view(torch.float32)))
+
+
+@broken("topk")
+def nan_wins(call):
+    topk(call._replace(scores=call.scores.masked_fill(call.scores.isnan(), torch.inf)))
+
+
+@broken("topk")
+def minus_zero_loses(call):
+    topk(call._replace(scores=call.scores.masked_fill(call.scores.view(torch.int32) == -(2**31), -1e-38)))
+
+
+@broken("topk")
+def tail_not_written(call):
+    picks = call.out.clone()
+    topk(call._replace(out=picks))
+    call.out.copy_(torch.where(picks < 0, call.out, picks))
+
+
+@broken("attend")
+def all_zeros(call):
+    attend(call)
+    call.out.zero_()
+
+
+@broken("attend")
+def two_percent_off(call):
+    attend(call)
+    call.out.mul_(1.02)
+
+
+@broken("attend")
+def causal_off_by_one(call):
+    attend(with_tokens(call, visible=call.tokens.visible + 1))
+
+
+@broken("attend")
+def drops_last_block(call):
+    whole = call.picks.shape[1] // 64 * 64
+    attend(call._replace(picks=call.picks[:, : whole or None]))
+
+
+@broken("attend")
+def minus_one_is_position_0(call):
+    attend(call._replace(picks=call.picks.clamp(min=0)))
+
+
+@broken("attend")
+def reads_wrong_flavour(call):
+    attend(flipped_flavour(call))
+
+
+@broken("attend")
+def scale_from_width(call):
+    attend(call._replace(scale=576**-0.5))
+
+
+@broken("attend")
+def queries_in_fp8(call):
+    codes, scales = formats.quantise(call.q_nope, torch.float8_e4m3fn)
+    attend(call._replace(q_nope=formats.widen(codes, torch.float8_e4m3fn) * scales[..., None]))
+
+
+@broken("attend")
+def latents_in_fp16(call):
+    read = formats.read_latent
+    with mock.patch.object(formats, "read_latent", lambda *where: read(*where).half().float()):
+        attend(call)
+
+
+@broken("attend")
+def siblings_are_attended(call):
+    attend(as_chain(call))
+
+
+@broken("attend")
+def lse_in_base_2(call):
+    attend(call)
+    if call.lse is not None:
+        call.lse.mul_(1.442695)
+
+
+@broken("attend")
+def sink_ignored(call):
+    attend(call._replace(sink=None))
+
+
+@broken("attend")
+def spare_rows_not_written(call):
+    attend(call._replace(out=call.out[: call.limit]))
+
+
+@broken("attend")
+def writes_past_the_end(call):
+    attend(call)
+    with contextlib.suppress(RuntimeError):
+        call.out.as_strided((1,), (1,), call.out.storage_offset() + call.out.numel()).zero_()
+
+
+@broken("attend")
+def bits_follow_the_batch(call):
+    attend(call._replace(scale=call.scale * (1 + 1e-4 * (call.limit > 1))))
+
+
+@broken("accept")
+def accepts_on_equality(call):
+    with mock.patch.object(torch.Tensor, "__lt__", lambda left, right: torch.le(left, right)):
+        accept(call)
+
+
+@broken("accept")
+def always_greedy(call):
+    accept(call._replace(temperature=0.0))
+
+
+@broken("accept")
+def top_p_ignored(call):
+    accept(call._replace(top_p=1.0))
+
+
+@broken("accept")
+def draft_probs_ignored(call):
+    accept(call._replace(draft_probs=None))
+
+
+@broken("accept")
+def accepts_unstored_nodes(call):
+    accept(call._replace(slots=None))
+
+
+@broken("commit")
+def index_keys_left_behind(call):
+    cache = copy.copy(call.cache)
+    cache._index = None
+    commit(call._replace(cache=cache))
+
+
+@broken("commit")
+def commits_backwards(call):
+    for place in reversed(range(call.path.shape[1])):
+        commit(call._replace(path=call.path.masked_fill(torch.arange(call.path.shape[1]).to(call.path) != place, -1)))
+
+
+def _topk_but_when_k_is_77(act):
+    return provider("topk", lambda call: act() if call.out.shape[1] == 77 else topk(call))
+
+
+# These try the runner, not the cases.
+segfaults = _topk_but_when_k_is_77(lambda: os.kill(os.getpid(), signal.SIGSEGV))
+exits = _topk_but_when_k_is_77(lambda: os._exit(0))
+hangs = _topk_but_when_k_is_77(lambda: time.sleep(600))
+raises = _topk_but_when_k_is_77(lambda: {}["\x1b[31mno such key"])
+objects = provider("topk", topk, objections=lambda problem: ["needs an even k"] if problem.width % 2 else [])

@@ -1,0 +1,82 @@
+"""The suite is itself tested: it catches every planted fault, and by a wrong result, not by a slip in the planting."""
+
+import pytest
+from broken_providers import BROKEN
+
+from portable_nsa.conformance.case import Mismatch, Size
+from portable_nsa.conformance.cases import CASES
+from portable_nsa.conformance.subject import execute
+
+# The case that is there for each fault. All are in the quick level, but for the one that needs a cache of 2 GiB.
+CAUGHT_BY = {
+    "stale_padding": "plan/update",
+    "negative_prefix_is_zero": "plan/mixed",
+    "tree_position_is_node": "plan/tree",
+    "ancestors_in_32_bits": "plan/tree-of-64",
+    "silent_overflow": "plan/outruns-table",
+    "padding_writes_slot_0": "faults/padding-writes-slot-0",
+    "writes_wrong_flavour": "faults/writes-e4m3fn",
+    "keys_not_rotated": "store/fp8",
+    "keys_not_preshuffled": "store/raw-and-preshuffled",
+    "cast_does_not_saturate": "store/raw-saturates",
+    "no_relu": "faults/relu-on-each-head",
+    "selection_misses_itself": "select/verify",
+    "queries_not_rotated": "select/decode",
+    "scores_in_fp16": "select/weights-and-ranges",
+    "siblings_are_selected": "select/tree",
+    "page_offset_in_32_bits": "faults/far-index-page-select",
+    "ties_go_to_the_last": "faults/some-tied",
+    "unstable_order": "topk/ties",
+    "ignores_low_bits": "topk/close",
+    "nan_wins": "faults/nan-scores",
+    "minus_zero_loses": "topk/ties",
+    "tail_not_written": "topk/lengths-around-k",
+    "all_zeros": "attend/real-k",
+    "two_percent_off": "attend/decode",
+    "causal_off_by_one": "attend/ignored-picks",
+    "drops_last_block": "attend/77-picks",
+    "minus_one_is_position_0": "faults/minus-one-is-not-slot-0",
+    "reads_wrong_flavour": "faults/reads-fnuz",
+    "scale_from_width": "attend/decode",
+    "queries_in_fp8": "attend/peaked-fp8-8-heads",
+    "latents_in_fp16": "attend/huge-fp8-8-heads",
+    "siblings_are_attended": "attend/ignored-picks-tree",
+    "lse_in_base_2": "attend/lse",
+    "sink_ignored": "attend/sink",
+    "spare_rows_not_written": "faults/queries-padded",
+    "writes_past_the_end": "attend/decode",
+    "bits_follow_the_batch": "layer/invariant",
+    "accepts_on_equality": "accept/probability-0-is-rejected",
+    "always_greedy": "accept/temperature-is-used",
+    "top_p_ignored": "accept/top-p",
+    "draft_probs_ignored": "accept/draft-probs",
+    "accepts_unstored_nodes": "accept/with-plan",
+    "index_keys_left_behind": "commit/fp8",
+    "commits_backwards": "commit/fp8",
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_fault_is_caught(fault, device):
+    case = CASES[CAUGHT_BY[fault]]
+    assert case.size is Size.SMALL or fault == "page_offset_in_32_bits"
+    with pytest.raises(Mismatch):
+        execute(case, device, f"module:broken_providers:{fault}")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            "all_zeros",
+            r"out\[0, 0, \d+\]: got 0, expected \S+; token 0 has a relative L2 error of 1, and the limit is 0.01",
+        ),
+        ("writes_past_the_end", r"stray write 0 bytes past the end of a torch.bfloat16 buffer of shape \[5, 8, 512\]"),
+        ("tail_not_written", r"picks\[0\]: position 2139062143 was picked twice"),
+        ("keys_not_rotated", r"cache.index\[page, byte\]\[\d+, \d+\]: got \d+, expected \d+"),
+        ("no_relu", r"picks\[1\]: position 0 was left out, scoring 3; the cut is 3|position 1 was picked, scoring 2"),
+    ],
+)
+def test_failure_names_the_first_differing_element(fault, message, device):
+    with pytest.raises(Mismatch, match=message):
+        execute(CASES[CAUGHT_BY[fault]], device, f"module:broken_providers:{fault}")

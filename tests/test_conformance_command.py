@@ -1,0 +1,193 @@
+"""`portable-nsa conformance`, as someone who tests their own provider meets it."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from portable_nsa import InputError, cli
+from portable_nsa.conformance import runner
+from portable_nsa.conformance.report import Report, Result, Status
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "portable_nsa", "conformance"]
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
+}
+
+
+def conformance(folder, *words):
+    """The finished process, and its report."""
+    command = [*COMMAND, "--jobs", "1", "--json", "report.json", *words]
+    done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+    return done, Report.read(folder / "report.json")
+
+
+def statuses(report, kernels):
+    return {result.case: result.status for result in report.results if result.kernels.endswith(kernels)}
+
+
+def test_a_kernel_that_crashes_or_hangs_fails_only_its_case(tmp_path):
+    causes = {
+        "segfaults": "crashed: Segm",
+        "exits": "exited with status 0",
+        "hangs": "within 5 s",
+        "raises": "KeyError",
+    }
+    kernels = ",".join(f"module:broken_providers:{name}" for name in causes)
+    words = "--device", "cpu", "--kernels", kernels, "-k", "topk/k-*7", "--timeout", "5", "--junit", "report.xml"
+    done, report = conformance(tmp_path, *words)
+    assert done.returncode == 1
+    for name, cause in causes.items():
+        assert statuses(report, name) == {"topk/k-77": Status.FAILED, "topk/k-2047": Status.PASSED}
+        assert any(cause in result.message for result in report.results if result.kernels.endswith(name))
+    assert len(ElementTree.parse(tmp_path / "report.xml").findall("testsuite/testcase/failure")) == 4
+
+
+def test_the_printed_command_repeats_the_failure(tmp_path, device):
+    words = "--device", str(device), "--kernels", "module:broken_providers:all_zeros", "-k", "attend/real"
+    done, report = conformance(tmp_path, *words)
+    (failure,) = report.results
+    assert f"  {failure.message}\n  repeat: {failure.repeat}\n" in done.stdout
+    again, second = conformance(tmp_path, *shlex.split(failure.repeat)[2:])
+    assert again.returncode == done.returncode == 1
+    assert [result.message for result in second.results] == [failure.message]
+
+
+def test_every_status_and_the_record_of_the_run(tmp_path):
+    words = "--kernels", "module:broken_providers:objects,reference", "--jobs", "2", "--junit", "report.xml"
+    done, report = conformance(tmp_path, "--device", "cpu", "-k", "topk/[gk]", *words)
+    assert done.returncode == 0, done.stderr
+    assert statuses(report, "objects") == {
+        "topk/k-1": Status.UNSUPPORTED,
+        "topk/k-77": Status.UNSUPPORTED,
+        "topk/k-2047": Status.UNSUPPORTED,
+        "topk/k-5000": Status.PASSED,
+        "topk/graph": Status.NOT_RUN,
+    }
+    assert "3 unsupported: module:broken_providers:objects: needs an even k\n" in done.stdout
+    assert "1 not run: needs a GPU\n" in done.stdout
+    assert (report.evidence, report.level, report.environment["arch"], report.error) == ("cpu", "quick", "cpu", None)
+    assert report.environment["torch"]
+    if (ROOT / ".git").exists():
+        assert re.fullmatch(r"[0-9a-f]{40}(\+changes)?", report.commit)
+    suites = ElementTree.parse(tmp_path / "report.xml").findall("testsuite")
+    assert [(suite.get("tests"), suite.get("skipped")) for suite in suites] == [("5", "4"), ("5", "1")]
+
+
+def test_a_provider_that_ran_nothing_is_an_error_even_beside_one_that_passed(tmp_path):
+    done, report = conformance(tmp_path, "--device", "cpu", "--kernels", "reference,module:absent", "-k", "topk/k-1")
+    assert done.returncode == 2
+    assert "no case ran for module:absent" in done.stderr
+    assert [result.status for result in report.results] == [Status.PASSED, Status.NOT_RUN]
+    assert "No module named 'absent'" in report.results[1].message
+
+
+def test_the_documented_provider_passes_by_module_and_by_entry_point(tmp_path, device):
+    page = (ROOT / "docs/conformance.md").read_text()
+    (tmp_path / "sorted_topk.py").write_text(re.search(r"```python\n(# sorted_topk.py\n.*?)```", page, re.S)[1])
+    group, entry = re.search(r'\[project.entry-points."(.+)"\]\n(.+)\n', page).groups()
+    installed = tmp_path / "sorted_topk-1.2.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: sorted-topk\nVersion: 1.2\n")
+    (installed / "top_level.txt").write_text("sorted_topk\n")
+    (installed / "entry_points.txt").write_text(f"[{group}]\n{entry.replace(chr(34), '')}\n")
+    words = "--device", str(device), "--kernels", "module:sorted_topk,sorted", "-k", "topk/"
+    done, report = conformance(tmp_path, *words)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for kernels in ("module:sorted_topk", "sorted"):
+        assert list(statuses(report, kernels).values()).count(Status.PASSED) >= 14
+    assert report.environment["sorted-topk"] == "1.2"
+
+
+def test_an_interrupt_keeps_the_results_so_far(tmp_path):
+    words = (
+        "--device",
+        "cpu",
+        "--kernels",
+        "module:broken_providers:raises,module:broken_providers:hangs",
+        "--jobs",
+        "1",
+    )
+    with subprocess.Popen(
+        [*COMMAND, *words, "-k", "topk/k-77", "--json", "report.json"],
+        cwd=tmp_path,
+        env=ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        next(line for line in process.stdout if line.startswith("FAILED"))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+    report = Report.read(tmp_path / "report.json")
+    assert (report.error, [result.status for result in report.results]) == ("interrupted", ["failed", "not run"])
+
+
+def test_a_worker_that_cannot_start_blames_no_case(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(runner, "_START_SECONDS", 0)
+    assert cli.main(["conformance", "--device", "cpu", "-k", "topk/k-1", "--json", str(tmp_path / "report.json")]) == 2
+    report = Report.read(tmp_path / "report.json")
+    assert "could not start" in report.error
+    assert report.error in capsys.readouterr().err
+    assert [result.status for result in report.results] == [Status.NOT_RUN]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-k", "nothing-like-it"], "no case matches 'nothing-like-it'; --list"),
+        (["-k", "serving"], "left out by --level"),
+        (["--kernels", "portabel"], "expected one of 'auto', 'native'"),
+        (["--kernels", "reference,"], "got ''"),
+        (["--device", "tpu"], "device: expected"),
+        (["--jobs", "0"], "--jobs: expected an integer of at least 1"),
+        (["--timeout", "nan"], "--timeout: expected a positive"),
+        (["--json", "no/such/folder/report.json"], "cannot be written"),
+        (["--json", "same", "--junit", "./same"], "another file"),
+    ],
+)
+def test_bad_options_get_one_line(words, message, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert cli.main(["conformance", *words]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_list_names_the_operations(capsys):
+    assert cli.main(["conformance", "--list", "-k", "select/real-k"]) == 0
+    assert capsys.readouterr().out.split() == ["select/real-k", "score", "topk"]
+
+
+REPORT = Report("cpu", {"arch": "cpu"}, None, "2026-01-01T00:00:00+00:00", results=[Result("auto", "a", Status.PASSED)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_report_reads_back_with_fields_that_came_later(tmp_path, encoding):
+    record = json.loads(REPORT.to_json()) | {"added later": 1}
+    (tmp_path / "report.json").write_text(json.dumps(record), encoding=encoding)
+    assert Report.read(tmp_path / "report.json") == REPORT
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "expected a report of version 1, got 2"),
+        ({"format": "portable-nsa-info"}, "not a conformance report"),
+        ({"results": [{"kernels": "auto", "case": "a", "status": "fine"}]}, "damaged.*'fine'"),
+        ({"results": None}, "damaged"),
+        ({"environment": []}, "damaged.*'environment'"),
+    ],
+)
+def test_a_bad_report_is_refused_by_name(tmp_path, change, message):
+    (tmp_path / "report.json").write_text(json.dumps(json.loads(REPORT.to_json()) | change))
+    with pytest.raises(InputError, match=f"report.json: .*{message}"):
+        Report.read(tmp_path / "report.json")
