@@ -44,7 +44,9 @@ def flash_mla_sparse_fwd(q, rows, indices, scale, use_legacy=False):
 
 def fp8_fp4_paged_mqa_logits(q, cache, weights, lengths, table, schedule, width):
     q = q[0]
-    assert q.shape[1:] in ((1, 32, 128), (1, 64, 128)) and q.is_contiguous() and weights.is_contiguous()
+    assert q.shape[1] in (1, 2) and q.shape[2:] in ((32, 128), (64, 128))
+    assert q.is_contiguous() and weights.is_contiguous()
+    q, table, lengths = q.flatten(0, 1)[:, None], table.repeat_interleave(q.shape[1], 0), lengths.view(-1, 1)
     assert cache.shape[1:] == (64, 1, 132) and cache.stride(1) == 132 and table.dtype == lengths.dtype == torch.int32
     scores = torch.empty(len(q), width)
     for token, (length,) in enumerate(lengths.tolist()):
