@@ -2,18 +2,23 @@
 
 import dataclasses
 import json
+import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa.bench import checks, floor, peers, report, suite, workloads
+from portable_nsa import dispatch
+from portable_nsa.bench import checks, floor, overheads, peers, providers, report, suite, summary, workloads
 from portable_nsa.bench.scene import Pool, Scene
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import WORKLOADS, Workload
 from portable_nsa.cli import main
+from portable_nsa.ops import Kernel
 from portable_nsa.reference import formats
+from portable_nsa.reference import provider as reference
 
 CPU = torch.device("cpu")
 H100 = floor._RECORDED["NVIDIA H100 80GB HBM3"]
@@ -144,10 +149,10 @@ def test_shared_picks_are_mostly_shared(pool):
 
 
 def test_timing_a_layer_leaves_the_shared_cache_as_it_was(pool):
-    stages = checked(dataclasses.replace(VERIFY, eager=True), pool)
+    stages = checked(VERIFY, pool)
     cache = stages.scene.cache
     latent, index = cache.latent.clone(), cache.index.clone()
-    assert stages.measure()["eager_host_us"] > 0
+    assert stages._eager_host_us() > 0
     assert torch.equal(cache.latent, latent) and torch.equal(cache.index, index)
 
 
@@ -210,6 +215,59 @@ def test_mean_speedups_need_every_workload():
 
     rows = [row("1", 99.0), row("8", 10.0), row("9", 20.0), row("10", 40.0)]
     assert report.mean_speedups(rows, "native") == {"8-10": pytest.approx(2.0)}
+
+
+def test_every_provider_of_a_stage_is_checked_and_compared_with_auto(pool, monkeypatch):
+    right = reference.load(None)
+    added = {
+        "slow": {"attend": Kernel(lambda call: (time.sleep(0.3), right["attend"].run(call)))},
+        "wrong": {"topk": Kernel(lambda call: call.out.zero_())},
+        "picky": {"score": Kernel(right["score"].run, lambda problem: ["no"])},
+    }
+    for name, kernels in added.items():
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(load=lambda target, kernels=kernels: kernels))
+    others = [dispatch.Provider(name, name, native=False) for name in added]
+    monkeypatch.setattr(dispatch, "PROVIDERS", [*others, dispatch.find("reference")])
+    score, topk, attend = providers.compare(Scene(VERIFY, pool, copies=1)).values()
+    assert score["refused"] == ["picky"] and list(score["us"]) == list(topk["us"]) == ["reference"]
+    assert topk["failures"]["wrong"].startswith("Mismatch: picks of token")
+    assert attend["auto"] == "reference" and attend["us"]["slow"] > 3e5
+    assert report.over_fastest(attend) == 1 and report.over_fastest(attend | {"auto": "slow"}) > 1
+
+
+def test_the_summary_compares_rows():
+    def row(name, us, scratch, **stages):
+        result = {"us": {"total": us}, "scratch_bytes": scratch << 20}
+        return report.describe(WORKLOADS[name]) | {"results": {"native": result}, "peers": None, "providers": stages}
+
+    rows = [
+        row("narrow-decode", 40.0, 1, topk={"auto": "a", "us": {"a": 11.0, "b": 10.0}}),
+        row("wide-decode", 50.0, 1, attend={"auto": "a", "us": {"a": 9.0, "b": 10.0}}),
+        row("wide-prefill", 1.0, 1),
+        row("verify-32k", 10.0, 4),
+        row("verify-320k", 70.0, 40),
+    ]
+    launches, cold = {"native": {"2": {"store": 1, "select": 3}}}, {"native": {"seconds": 7.0}}
+    assert list(summary.lines({"rows": rows, "kernels": ["native"], "launches": launches, "cold": cold})) == [
+        "native, decode in a table of 2^20 positions: 1.25 times the narrow table's",
+        "native, verify-32k to verify-320k: 10.0 times the context takes 7.00 times as long, "
+        "in at most 40.0 MiB of scratch",
+        "auto takes at most 1.10 times as long as a stage's fastest provider (topk of row narrow-decode)",
+        "native, launches in row 2: store 1, select 3",
+        "native, first plan and layer with empty compiler caches: 7.0 s",
+    ]
+
+
+def test_the_first_call_is_timed_in_a_process_of_its_own():
+    assert 0 < overheads.first_call(CPU, "reference")["seconds"] < 60
+    with pytest.raises(checks.Mismatch, match="hopper: serves sm_90, not cpu"):
+        overheads.first_call(CPU, {"attend": "hopper"})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_planning_and_storing_are_one_launch_each(device):
+    for counts in overheads.launches(device, "native").values():
+        assert (counts["plan.update"], counts["store"]) == (1, 1)
 
 
 def test_command_writes_a_report_that_loads_and_draws(tmp_path, monkeypatch, capsys):

@@ -39,7 +39,7 @@ def load(names: Collection[str]) -> tuple[dict[str, ModuleType], dict[str, str]]
             status[name] = str(getattr(importlib.import_module(package), "__version__", "installed"))
         except Exception as error:  # vendor libraries fail to load in many ways, and each is reported
             missing = isinstance(error, ModuleNotFoundError) and error.name == package
-            status[name] = "not installed" if missing else _first_line(error)
+            status[name] = "not installed" if missing else first_line(error)
     return modules, status
 
 
@@ -90,7 +90,7 @@ class Peers:
                 runs[name] = prepare()
                 times[name] = time(runs[name])
             except Exception as error:  # a peer that fails or is wrong is reported, and never counted
-                self.failures[f"{stage} {name}"] = _first_line(error)
+                self.failures[f"{stage} {name}"] = first_line(error)
         return runs[min(times, key=times.__getitem__)] if times else None
 
     def _time(self, calls: list[Call]) -> float:
@@ -228,5 +228,5 @@ def _on_hopper(function: Stage, **options: Any) -> Stage:
     return functools.partial(function, **options)
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]

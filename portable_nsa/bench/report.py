@@ -15,7 +15,8 @@ PICKS = (
     "over one shared cache. Tokens pick independently, except in the row shared-picks."
 )
 _MEANS = {"1-7": ["1", "2", "3", "4", "5", "6", "7"], "8-10": ["8", "9", "10"]}
-_COLUMNS = "{:<15}{:<24}{:<10}{:>8}{:>8}{:>8}{:>9}{:>9}  {}"
+_LABELS = "{:<15}{:<24}{:<10}"
+_COLUMNS = _LABELS + "{:>8}{:>8}{:>8}{:>9}{:>9}  {}"
 HEADER = _COLUMNS.format("row", "workload", "", "score", "top-k", "attend", "total us", "speed-up", "")
 
 Row = dict[str, Any]
@@ -58,8 +59,14 @@ def mean_speedups(rows: list[Row], kernels: str) -> dict[str, float]:
     return {span: statistics.geometric_mean(ratios[name] for name in names) for span, names in whole.items()}
 
 
+def over_fastest(stage: Row) -> float | None:
+    """How many times as long auto's provider of a stage takes as the fastest."""
+    times = stage["us"]
+    return times[stage["auto"]] / min(times.values()) if stage["auto"] in times else None
+
+
 def lines(row: Row) -> Iterator[str]:
-    """A line for each choice of kernels, and one for the peers."""
+    """A line for each choice of kernels, the peers and the floor, then one for each stage's providers."""
     head = [row["name"], label(row)]
     for name, result in [*row["results"].items(), *([("peers", row["peers"])] if row["peers"] else [])]:
         if "error" in result:
@@ -71,6 +78,8 @@ def lines(row: Row) -> Iterator[str]:
     if row["floor_us"] is not None:
         note = f"{row['distinct_picks']:.0%} of the picks are distinct rows"
         yield _COLUMNS.format(*head, "floor", "", "", "", f"{row['floor_us']:.1f}", "", note)
+    for stage, result in row["providers"].items():
+        yield _LABELS.format(*head, stage) + _providers(result)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -96,6 +105,13 @@ def _notes(result: Row) -> str:
     if "allowance" in result["us"]:
         notes.append(f"allowance {result['us']['allowance']:.1f} us")
     return "; ".join([*notes, *(f"{name} failed: {why}" for name, why in result.get("failures", {}).items())])
+
+
+def _providers(stage: Row) -> str:
+    times = sorted(stage["us"].items(), key=lambda item: item[1])
+    notes = [", ".join(f"{name} {time:.1f}{' (auto)' * (name == stage['auto'])}" for name, time in times)]
+    notes += [f"{name} objects" for name in stage["refused"]]
+    return "; ".join([*notes, *(f"{name} FAILED: {why}" for name, why in stage["failures"].items())])
 
 
 def _number(value: float | None, style: str) -> str:

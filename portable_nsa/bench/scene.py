@@ -106,6 +106,11 @@ class Scene:
             samples.append(Sample(copy, token, slots, scores))
         return samples
 
+    def new_rows(self) -> tuple[Tensor, Tensor]:
+        """Latent rows and index keys for `store`."""
+        config, tokens = self.config, self.workload.tokens
+        return self.pool.randn(tokens, config.latent_dim + config.rope_dim), self.pool.randn(tokens, config.index_dim)
+
     def slots_of(self, copy: int, picks: Tensor) -> Tensor:
         """Positions as int32 slots, -1 staying -1."""
         positions = picks.clamp(min=0).long().view(len(self.workload.contexts), -1)
@@ -155,7 +160,8 @@ class Scene:
             pages = torch.nn.functional.pad(pages, (0, workload.capacity // PAGE_SIZE - pages.shape[1]))
         table, page_size = (_slots(pages), 1) if workload.slot_table else (pages, PAGE_SIZE)
         if workload.prefill:
-            return Batch.extend(table, prefixes, [workload.new] * len(prefixes), page_size=page_size)
+            new_lens = torch.full_like(prefixes, workload.new)
+            return Batch.extend(table, prefixes, new_lens, page_size=page_size, num_tokens=workload.tokens)
         return Batch.verify(table, prefixes, workload.new, page_size=page_size)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import dispatch
 from ..attention import SparseAttention
@@ -41,6 +42,12 @@ class Stages:
         self.select(copy)
         self.attend(copy)
 
+    def layer(self, latent: Tensor, index_k: Tensor) -> Tensor:
+        """The first copy's whole layer, which overwrites its new tokens' rows of the pool."""
+        scene = self.scene
+        out: Tensor = self.attn(self.plans[0], scene.cache, scene.q, latent, scene.index_q, index_k, scene.weights)
+        return out
+
     def score(self, copy: int) -> None:
         for _ in self.kernels["score"].run(self._score_call(copy)):
             pass
@@ -64,7 +71,7 @@ class Stages:
         times = {stage: time_us(self.calls(stage), self.scene.device) for stage in (*STAGES, "total")}
         result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
         result["scratch_bytes"] = self._scratch_bytes()
-        result["eager_host_us"] = self._eager_host_us() if self.scene.workload.eager else None
+        result["eager_host_us"] = self._eager_host_us() if self.scene.device.type == "cuda" else None
         return result
 
     def _errors(self) -> dict[str, float]:
@@ -87,13 +94,11 @@ class Stages:
 
     def _eager_host_us(self) -> float:
         """A whole layer, `store` included. The rows that it overwrites are put back, as others share the pool."""
-        scene, config, plan = self.scene, self.scene.config, self.plans[0]
-        latent = scene.pool.randn(scene.workload.tokens, config.latent_dim + config.rope_dim)
-        index_k = scene.pool.randn(scene.workload.tokens, config.index_dim)
-        pages = (plan.slots // scene.cache.page_size).long()
+        scene = self.scene
+        pages = (self.plans[0].slots // scene.cache.page_size).unique().long()
         saved = [(field, field[pages]) for field in scene.cache._fields()]
         try:
-            return host_us(lambda: self.attn(plan, scene.cache, scene.q, latent, scene.index_q, index_k, scene.weights))
+            return host_us(functools.partial(self.layer, *scene.new_rows()), scene.device)
         finally:
             for field, rows in saved:
                 field[pages] = rows

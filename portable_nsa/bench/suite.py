@@ -7,7 +7,7 @@ import torch
 
 from .. import dispatch
 from ..errors import UnsupportedError
-from . import floor, report
+from . import floor, providers, report
 from .checks import Mismatch
 from .peers import Peers
 from .scene import GPU_PAGES, Pool, Scene
@@ -21,12 +21,14 @@ def measure(
     kernels: Mapping[str, dispatch.Choice],
     peers: Mapping[str, ModuleType],
     limits: floor.Ceilings | None,
+    each_provider: bool = False,
 ) -> Iterator[report.Row]:
     """`kernels` holds the choices to compare, by label. One that is refused or wrong gets an error and no time."""
     on_gpu = device.type == "cuda"
     pool = Pool(device, GPU_PAGES if on_gpu else max((sum(workload.pages) for workload in workloads), default=1))
     for workload in workloads:
-        yield _row(Scene(workload, pool, None if on_gpu else 1), kernels, peers, limits)
+        scene = Scene(workload, pool, None if on_gpu else 1)
+        yield _row(scene, kernels, peers, limits) | {"providers": providers.compare(scene) if each_provider else {}}
         if on_gpu:
             torch.cuda.empty_cache()  # each graph had a memory pool of its own
 

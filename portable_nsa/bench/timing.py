@@ -20,7 +20,7 @@ def time_us(calls: Sequence[Call], device: torch.device | None = None) -> float:
     `device` is the current GPU by default. A CPU has no graphs, so there the calls run as they are.
     """
     if not (torch.cuda.is_available() if device is None else device.type == "cuda"):
-        return host_us(lambda: [call() for call in calls], repeats=1) / len(calls)
+        return host_us(lambda: [call() for call in calls], torch.device("cpu"), repeats=1) / len(calls)
     graph, flush = capture(calls), _flush_buffer(torch.cuda.current_device())
     spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(REPEATS)]
     graph.replay()
@@ -33,11 +33,13 @@ def time_us(calls: Sequence[Call], device: torch.device | None = None) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in spans) * 1e3 / len(calls)
 
 
-def host_us(call: Call, repeats: int = 25) -> float:
+def host_us(call: Call, device: torch.device, repeats: int = 15) -> float:
     """Median microseconds until `call` returns, without waiting for the work that it queued."""
     call()
     times = []
     for _ in range(repeats):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # a full queue would make the next launch wait
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

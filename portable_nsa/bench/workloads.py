@@ -22,7 +22,6 @@ class Workload:
     capacity: int | None = None  # positions in a row of the table; by default the longest context
     slot_table: bool = False  # whether the table has an entry for each position
     shared_picks: bool = False  # whether a request's tokens have nearly the same index query
-    eager: bool = False  # whether to time a layer's host side too
 
     @property
     def tokens(self) -> int:
@@ -71,13 +70,13 @@ GROUPS = {
         Workload("drafts-6", "GLM-5, TP 8", _GLM, (32 * K,) * 32, 6),
         Workload("slot-table", "GLM-5, TP 8", _GLM, (32 * K,) * 32, 4, slot_table=True),
         Workload("shared-picks", "GLM-5, TP 8", _GLM, (32 * K,) * 32, 4, shared_picks=True),
-        Workload("narrow-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1, eager=True),
-        Workload("wide-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1, capacity=1 << 20, eager=True),
+        Workload("narrow-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1),
+        Workload("wide-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1, capacity=1 << 20),
         Workload("narrow-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096),
         Workload("wide-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096, capacity=1 << 20),
     ],
     "scaling": [
-        *(Workload(f"verify-{size}k", "GLM-5, TP 8", _GLM, (size * K,) * 8, 4, eager=True) for size in _SCALING),
+        *(Workload(f"verify-{size}k", "GLM-5, TP 8", _GLM, (size * K,) * 8, 4) for size in _SCALING),
         *(Workload(f"prefill-{size}k", "GLM-5, TP 8", _GLM, (size * K,), 4096) for size in _SCALING),
     ],
 }
@@ -90,6 +89,6 @@ def named(names: Iterable[str]) -> list[Workload]:
     for name in names:
         if name not in GROUPS and name not in WORKLOADS:
             known = ", ".join([*GROUPS, *WORKLOADS])
-            raise InputError(f"rows: expected one of {known}, accept or all, got {name!r}")
+            raise InputError(f"rows: expected one of {known}, accept, launches, cold or all, got {name!r}")
         chosen += GROUPS[name] if name in GROUPS else [WORKLOADS[name]]
     return list(dict.fromkeys(chosen))

@@ -3,28 +3,33 @@
 import argparse
 import importlib.util
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import arguments
-from ..bench import accept, floor, peers, report, suite, workloads
+from .. import arguments, dispatch
+from ..bench import accept, floor, overheads, peers, report, suite, summary, workloads
 from ..bench.checks import Mismatch
 from ..errors import InputError, UnsupportedError
 from ..plan import current
 from . import common
 
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
+# Launches come last: once the profiler has started, it slows the host's side of every launch.
+_OTHER_ROWS = ("accept", "cold", "launches")
+_Measure = Callable[[torch.device, dispatch.Choice], dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    rows = f"1 to 10, other rows by name, the groups {', '.join(workloads.GROUPS)}, accept, or all"
+    rows = f"1 to 10, other rows by name, the groups {', '.join([*workloads.GROUPS, *_OTHER_ROWS])}, or all"
     parser.add_argument("--rows", nargs="+", default=["main"], metavar="ROW", help=f"{rows} (default: main)")
     kernels = f"one or more choices to compare: {common.KERNELS_HELP} (default: native, or reference on a CPU)"
     parser.add_argument("--kernels", nargs="+", metavar="K", help=kernels)
     others = f"of {', '.join(peers.MODULES)}, or none (default: all that are installed)"
     parser.add_argument("--peers", nargs="+", default=list(peers.MODULES), metavar="PEER", help=others)
+    parser.add_argument("--providers", action="store_true", help="also time each stage with every usable provider")
     common.add_device(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the report to FILE")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw it as .svg, .png or .pdf; needs matplotlib")
@@ -41,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         results = _load(args.load) if args.load else _measure(args)
         _show_ending(results)
-    except (KeyError, TypeError, AttributeError) as error:
+        failed = _has_failures(results)
+    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
         if not args.load:
             raise
         raise InputError(f"{args.load}: the report is incomplete ({type(error).__name__}: {error})") from None
@@ -53,15 +59,20 @@ def run(args: argparse.Namespace) -> int:
 
         with common.replacing(args.chart) as path:
             chart.draw(results).savefig(path, dpi=150)
-    outcomes = [results["accept"], *(row["results"] for row in results["rows"])]
-    return int(any("error" in result for by_kernels in outcomes for result in by_kernels.values()))
+    return int(failed)
+
+
+def _has_failures(results: dict[str, Any]) -> bool:
+    outcomes = [*(results[name] for name in _OTHER_ROWS), *(row["results"] for row in results["rows"])]
+    if any("error" in result for by_kernels in outcomes for result in by_kernels.values()):
+        return True
+    return any(stage["failures"] for row in results["rows"] for stage in row["providers"].values())
 
 
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    names = [
-        name for word in _split(args.rows) for name in ([*workloads.GROUPS, "accept"] if word == "all" else [word])
-    ]
-    chosen = workloads.named(name for name in names if name != "accept")
+    every = [*workloads.GROUPS, *_OTHER_ROWS]
+    names = [name for word in _split(args.rows) for name in (every if word == "all" else [word])]
+    chosen = workloads.named(name for name in names if name not in _OTHER_ROWS)
     device = arguments.resolve_device(args.device)
     on_gpu = device.type == "cuda"
     kernels = {text: common.kernel_choice(text) for text in args.kernels or ["native" if on_gpu else "reference"]}
@@ -82,19 +93,28 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             "picks": report.PICKS,
             "kernels": list(kernels),
             "rows": [],
-            "accept": {},
         }
         _show_heading(results, with_columns=bool(chosen))
-        for row in suite.measure(chosen, device, kernels, modules, limits):
+        for row in suite.measure(chosen, device, kernels, modules, limits, args.providers):
             results["rows"].append(row)
             print(*report.lines(row), sep="\n", flush=True)
-        for name, choice in kernels.items() if "accept" in names else ():
-            try:
-                results["accept"][name] = {"rows": accept.measure(device, choice, peers="flashinfer" in modules)}
-            except (UnsupportedError, Mismatch) as error:
-                results["accept"][name] = {"error": " ".join(str(error).split())}
+        measures: dict[str, _Measure] = {
+            "accept": lambda device, choice: {"rows": accept.measure(device, choice, "flashinfer" in modules)},
+            "cold": overheads.first_call,
+            "launches": overheads.launches,
+        }
+        for name in _OTHER_ROWS:
+            asked = kernels if name in names else {}
+            results[name] = {label: _outcome(measures[name], device, choice) for label, choice in asked.items()}
     results["mean_speedups"] = {name: report.mean_speedups(results["rows"], name) for name in kernels}
     return results
+
+
+def _outcome(measure: _Measure, device: torch.device, choice: dispatch.Choice) -> dict[str, Any]:
+    try:
+        return measure(device, choice)
+    except (UnsupportedError, Mismatch) as error:
+        return {"error": " ".join(str(error).split())}
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -113,9 +133,8 @@ def _show_heading(results: dict[str, Any], with_columns: bool) -> None:
 
 
 def _show_ending(results: dict[str, Any]) -> None:
-    for kernels, means in results["mean_speedups"].items():
-        for span, mean in means.items():
-            print(f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)")
+    if lines := list(summary.lines(results)):
+        print("", *lines, sep="\n")
     for kernels, result in results["accept"].items():
         print(f"\nkernels={kernels}")
         print(f"accept FAILED: {result['error']}" if "error" in result else accept.table(result["rows"]))

@@ -1,0 +1,47 @@
+"""Every provider of each stage on a scene, beside the one that `kernels="auto"` takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .. import dispatch, target
+from ..errors import UnsupportedError
+from .peers import first_line
+from .scene import Scene
+from .stages import Stages
+from .timing import time_us
+
+
+def compare(scene: Scene) -> dict[str, dict[str, Any]]:
+    """For each stage: auto's provider, each provider's microseconds, and those that object or fail."""
+    results = {}
+    for stage, chosen in Stages(scene, "auto").providers.items():
+        times, refused, failures = {}, [], {}
+        for name in _offering(stage, scene):
+            try:
+                if (stages := _served_by(name, stage, scene)) is None:
+                    refused.append(name)
+                    continue
+                stages.check()
+                times[name] = time_us(stages.calls(stage), scene.device)
+            except Exception as error:  # vendor libraries fail in many ways, and each is reported
+                failures[name] = first_line(error)
+        results[stage] = {"auto": chosen, "us": times, "refused": refused, "failures": failures}
+    return results
+
+
+def _offering(stage: str, scene: Scene) -> Iterator[str]:
+    card = target.of(scene.device)
+    for name in dispatch.usable(card):
+        if stage in dispatch.operations(name, card) and (name != "reference" or card.vendor == "cpu"):
+            yield name
+
+
+def _served_by(name: str, stage: str, scene: Scene) -> Stages | None:
+    """The other stages are auto's, unless a top-k can read only another provider's scores."""
+    scorers = ["auto", *_offering("score", scene)] if stage == "topk" else ["auto"]
+    for scorer in scorers:
+        try:
+            return Stages(scene, {"score": scorer, stage: name})
+        except UnsupportedError:
+            continue
+    return None

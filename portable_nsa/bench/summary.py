@@ -1,0 +1,69 @@
+"""The figures that compare rows of a report with each other."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from .report import Row, mean_speedups, over_fastest, total_us
+from .workloads import GROUPS
+
+
+def lines(results: dict[str, Any]) -> Iterator[str]:
+    rows = results["rows"]
+    for kernels in results["kernels"]:
+        measured = {row["name"]: row for row in rows if total_us(row["results"].get(kernels))}
+        for span, mean in mean_speedups(rows, kernels).items():
+            yield f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)"
+        for line in itertools.chain(_wide_tables(measured, kernels), _growth(measured, kernels)):
+            yield f"{kernels}, {line}"
+    yield from _worst_choice(rows)
+    for kernels, result in results["launches"].items():
+        yield from _launches(kernels, result)
+    for kernels, result in results["cold"].items():
+        outcome = f"FAILED: {result['error']}" if "error" in result else f"{result['seconds']:.1f} s"
+        yield f"{kernels}, first plan and layer with empty compiler caches: {outcome}"
+
+
+def _ratio(row: Row, base: Row, kernels: str) -> float:
+    return float(row["results"][kernels]["us"]["total"] / base["results"][kernels]["us"]["total"])
+
+
+def _wide_tables(rows: dict[str, Row], kernels: str) -> Iterator[str]:
+    for kind in ("decode", "prefill"):
+        if (wide := rows.get(f"wide-{kind}")) and (narrow := rows.get(f"narrow-{kind}")):
+            yield f"{kind} in a table of 2^20 positions: {_ratio(wide, narrow, kernels):.2f} times the narrow table's"
+
+
+def _growth(rows: dict[str, Row], kernels: str) -> Iterator[str]:
+    for kind in ("verify", "prefill"):
+        series = [rows[row.name] for row in GROUPS["scaling"] if row.name.startswith(kind) and row.name in rows]
+        if len(series) < 2:
+            continue
+        first, last = series[0], series[-1]
+        scratch = max(row["results"][kernels]["scratch_bytes"] or 0 for row in series)
+        yield (
+            f"{first['name']} to {last['name']}: {last['context'][1] / first['context'][1]:.1f} times the context "
+            f"takes {_ratio(last, first, kernels):.2f} times as long"
+            + (f", in at most {scratch / 2**20:.1f} MiB of scratch" if scratch else "")
+        )
+
+
+def _worst_choice(rows: list[Row]) -> Iterator[str]:
+    ratios = [
+        (ratio, stage, row["name"])
+        for row in rows
+        for stage, result in row["providers"].items()
+        if (ratio := over_fastest(result))
+    ]
+    if ratios:
+        ratio, stage, name = max(ratios)
+        where = f" ({stage} of row {name})" if ratio > 1 else ""
+        yield f"auto takes at most {ratio:.2f} times as long as a stage's fastest provider{where}"
+
+
+def _launches(kernels: str, result: dict[str, Any]) -> Iterator[str]:
+    if "error" in result:
+        yield f"{kernels}, launches: FAILED: {result['error']}"
+        return
+    for name, counts in result.items():
+        yield f"{kernels}, launches in row {name}: {', '.join(f'{call} {count}' for call, count in counts.items())}"
