@@ -110,7 +110,7 @@ def test_verify_with_prefixes_only_on_the_device(device, kernels):
     """The crash of two-batch overlap under SGLang's spec v2, whose split read a host copy that is never made."""
     prefix_lens = torch.tensor([CONFIG.topk + 62, 7, CONFIG.topk - 2], device=device)
     with no_waiting():
-        batch = unseen(nsa.Batch.verify(world(device)[0], prefix_lens, 4))
+        batch = unseen(nsa.Batch.verify(world(device, LENGTH)[0], prefix_lens, 4))
         halves = batch.split()
     assert [half.num_tokens for half in halves] == [4, 8]
     assert_parts_equal_whole(batch, halves, device, kernels)
@@ -119,7 +119,7 @@ def test_verify_with_prefixes_only_on_the_device(device, kernels):
 @pytest.mark.parametrize("new_lens", [[1], [3, 4], [100, 1, 1], []], ids=str)
 def test_awkward_extends_join_to_the_whole(device, kernels, new_lens):
     prefix_lens = [CONFIG.topk - 40, CONFIG.topk + 63, 0][: len(new_lens)]
-    batch = nsa.Batch.extend(world(device)[0], prefix_lens, new_lens)
+    batch = nsa.Batch.extend(world(device, LENGTH)[0], prefix_lens, new_lens)
     assert_parts_equal_whole(batch, batch.split(), device, kernels)
 
 
@@ -130,7 +130,7 @@ def draw_batch(draw, device):
     prefixes = st.integers(CONFIG.topk - 8, CONFIG.topk + 140) | st.sampled_from([-1, -5, 0, 62, CONFIG.topk + 60])
     on_device = draw(st.booleans())
     place = functools.partial(torch.tensor, dtype=torch.int32, device=device) if on_device else list
-    table, prefix_lens = world(device)[0], place(draw(each(prefixes)))
+    table, prefix_lens = world(device, LENGTH)[0], place(draw(each(prefixes)))
     rows = place(draw(st.permutations(range(REQUESTS)))[:requests]) if draw(st.booleans()) else None
     kind = draw(st.sampled_from(["extend", "tree", "chain", "mixed", "decode"]))
     if kind == "decode":
