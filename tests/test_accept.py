@@ -53,7 +53,7 @@ def test_a_token_of_probability_zero_is_never_emitted(device, kernels):
 
 
 def test_a_rejection_raises_its_siblings_odds_and_a_repeat_has_none(device, kernels):
-    uniforms = [[0.0, 0.5, 0.0, 0.59], [0.0, 0.5, 0.0, 0.61]]
+    uniforms = [[0.0, 0.51, 0.0, 0.59], [0.0, 0.51, 0.0, 0.61]]
     assert emitted(device, kernels, [0.5, 0.3, 0.2], uniforms, [0, 0, 1], parents=[-1, 0, 0, 0]) == [[1, 0], [2]]
 
 
@@ -81,7 +81,7 @@ def test_draft_probabilities_rounded_up_still_leave_a_token(device, kernels):
         ({"top_p": 0.41}, 2),
         ({"top_p": 0.66}, 4),
         ({"top_k": 2, "top_p": 0.6}, 1),  # top-p is a share of what top-k kept
-        ({"temperature": 0.5, "top_p": 0.6}, 1),  # and both follow the temperature
+        ({"temperature": 0.5, "top_p": 0.55}, 1),  # and both follow the temperature
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ from stepping import is_interpreted
 
 import portable_nsa as nsa
 
-VOCABULARY, LENGTH, DRAWS = 5, 3, 12_000
+VOCABULARY, LENGTH, DRAWS = 5, 3, 30_000
 # The target and the drafter are Markov chains: row t holds the logits that follow token t.
 TARGET, DRAFTER = torch.randn(2, VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(4))
 DRAFTER = TARGET + 0.7 * DRAFTER

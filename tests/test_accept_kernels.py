@@ -93,7 +93,7 @@ def assert_exact_cuts(cuts, logits):
 @pytest.mark.parametrize("kind", ROWS)
 def test_cut_offs_are_exact(device, monkeypatch, kind):
     cuts, guesses = spy_on(monkeypatch, "_cut_rows"), spy_on(monkeypatch, "_bracket")
-    drafts, logits, uniforms = step(kind, device)
+    drafts, logits, uniforms = step(kind, device, nodes=2 if device.type == "cuda" or kind == "zipf" else 1)
     agree(drafts, logits, uniforms, **SETTINGS)
     assert_exact_cuts(cuts[0], logits)
     if kind in TYPICAL:  # a miss would be right too, but slow

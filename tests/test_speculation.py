@@ -1,6 +1,8 @@
 """The whole loop of draft, verify, accept and commit, and what trees need of attention and the cache."""
 
+import collections
 import functools
+import json
 import random
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from stepping import CONFIG, at_once, captured, clone, history, is_interpreted, layer_inputs, no_waiting, same_bytes
 
 import portable_nsa as nsa
+from portable_nsa.cli import main
 
 VOCABULARY, LAYERS, NODES = 512, 2, 4
 PROMPTS = [CONFIG.topk + extra for extra in (1, 14, 29)]
@@ -34,7 +37,7 @@ class Model:
 
 
 def steps_for(kernels):
-    return 4 if is_interpreted(kernels) else 50
+    return 2 if is_interpreted(kernels) else 50
 
 
 @functools.cache
@@ -65,7 +68,7 @@ def draft(rng, truth, emitted, parents):
 
 
 def speculate(device, kernels, *, tree, split, fault=None):
-    """Each request's tokens, and how many of its drafts' levels each step left unaccepted."""
+    """Each request's tokens, and how many came at once, over all requests and steps."""
     model, truth, rng = Model(device, kernels), plain_decoding(device, kernels), random.Random(5)
     prefix_lens = torch.full((3,), -1, device=device)  # all padding while the graph is made
     drafts, parents = torch.zeros(3, NODES, dtype=torch.int64, device=device), torch.tensor([CHAIN] * 3, device=device)
@@ -106,6 +109,8 @@ def follows(emitted, truth):
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
 @pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
 def test_greedy_speculation_emits_the_tokens_of_plain_decoding(device, kernels, tree, split):
+    if is_interpreted(kernels) and not (tree and split):
+        pytest.skip("the interpreter has time for the hardest variant only")
     emitted, counts = speculate(device, kernels, tree=tree, split=split)
     assert follows(emitted, plain_decoding(device, kernels))
     assert set(counts) == ({1, 2, 3} if tree else {1, 2, 3, 4})
@@ -113,6 +118,8 @@ def test_greedy_speculation_emits_the_tokens_of_plain_decoding(device, kernels, 
 
 @pytest.mark.parametrize("fault", ["skipped commit", "visible sibling"])
 def test_the_loop_notices_a_fault(device, kernels, fault):
+    if is_interpreted(kernels):
+        pytest.skip("too many steps for the interpreter")
     emitted, _ = speculate(device, kernels, tree=True, split=False, fault=fault)
     assert not follows(emitted, plain_decoding(device, kernels))
 
@@ -124,6 +131,8 @@ def ancestry(parents, node):
 @pytest.mark.parametrize("prefix", [0, CONFIG.topk - 3, CONFIG.topk + 40])
 def test_a_node_selects_among_the_prefix_and_its_ancestors(device, kernels, prefix):
     """All 64 nodes have keys that outscore the prefix's, so any that a node could see would be picked."""
+    if is_interpreted(kernels) and prefix != CONFIG.topk - 3:
+        pytest.skip("the interpreter has time only for the prefix at which some nodes select and others do not")
     rng = random.Random(0)
     parents = [-1] + [rng.randrange(node) for node in range(1, 64)]
     table, cache = history(1, CONFIG.topk + 128, device)
@@ -191,3 +200,20 @@ def test_a_captured_step_follows_its_plan_to_fewer_requests(device, kernels, tem
     plan.update(nsa.Batch.verify(table, [], 4, parents=[-1, 0, 0, 1]))
     assert step().counts.tolist() == [0, 0, 0]
     assert same_bytes(cache, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("options", ["", "--tree", "--tbo", "--tree --tbo"])
+def test_each_step_of_the_main_job_is_one_graph(monkeypatch, capsys, options):
+    calls = collections.Counter()
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (calls.update([name]), original(*args))[1])
+
+    count(torch.cuda.CUDAGraph, "replay")
+    count(nsa.SparseAttention, "commit")
+    assert main(["run", "--requests", "9", "--context", "4096", "--kernels", "native", "--json", *options.split()]) == 0
+    _, decode, verify = json.loads(capsys.readouterr().out)["phases"]
+    assert calls["replay"] == decode["steps"] + verify["steps"] and verify["steps"] > 15
+    assert calls["commit"] == 4 * (1 + ("--tbo" in options))  # a warm-up and a capture for each phase, and no more

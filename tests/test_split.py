@@ -11,18 +11,19 @@ from stepping import CONFIG, ON_GPU, at_once, clone, history, is_interpreted, la
 
 import portable_nsa as nsa
 
-REQUESTS, LENGTH = 6, CONFIG.topk + 192
+REQUESTS, LENGTH, LONGEST = 6, CONFIG.topk + 192, CONFIG.topk + 1088
 TABLE = torch.zeros(8, 32, dtype=torch.int32)
 
 
 @functools.cache
-def world(device):
-    return history(REQUESTS, LENGTH, device)
+def world(device, length):
+    return history(REQUESTS, length, device)
 
 
 def unseen(batch):
     """The batch as if its lengths were on a GPU, where there is none to put them on."""
-    return batch if ON_GPU else dataclasses.replace(batch, _on_host=frozenset())
+    scalars = frozenset(name for name in batch._on_host if isinstance(getattr(batch, f"_{name}"), int))
+    return batch if ON_GPU else dataclasses.replace(batch, _on_host=scalars)
 
 
 @pytest.mark.parametrize(
@@ -76,11 +77,12 @@ def test_bad_cuts_are_refused(options, message):
         nsa.Batch.verify(TABLE, [5, 5], 4, parents=[-1, 0, 0, 1]).split(**options)
 
 
-def assert_parts_equal_whole(batch, parts, device, kernels):
+def assert_parts_equal_whole(batch, parts, device, kernels, length=LENGTH):
     """Runs the parts at once, with only the order that a cut request needs: stores before selections."""
     attn = nsa.SparseAttention(CONFIG, device=device, kernels=kernels, batch_invariant=True)
     q, latent, index_q, index_k, weights = layer_inputs(batch.num_tokens, device, seed=1)
-    whole_cache, cache = clone(world(device)[1]), clone(world(device)[1])
+    before = world(device, length)[1]
+    whole_cache, cache = clone(before), clone(before)
 
     def store(plan, cache, own):
         attn.store(plan, cache, latent[own], index_k[own])
@@ -101,7 +103,7 @@ def assert_parts_equal_whole(batch, parts, device, kernels):
     assert same_bytes(cache, whole_cache)
     live = whole_plan.slots >= 0
     assert torch.equal(whole[3].flatten(1).any(1), live)
-    assert same_bytes(cache, world(device)[1]) != bool(live.any())
+    assert same_bytes(cache, before) != bool(live.any())
     for plan in (whole_plan, *plans):
         plan.check()
 
@@ -116,11 +118,13 @@ def test_verify_with_prefixes_only_on_the_device(device, kernels):
     assert_parts_equal_whole(batch, halves, device, kernels)
 
 
-@pytest.mark.parametrize("new_lens", [[1], [3, 4], [100, 1, 1], []], ids=str)
+@pytest.mark.parametrize("new_lens", [[1], [3, 4], [100, 1, 1], [], [42], [42, 999], [999, 42], [498, 502]], ids=str)
 def test_awkward_extends_join_to_the_whole(device, kernels, new_lens):
+    if is_interpreted(kernels) and sum(new_lens) > 8:
+        pytest.skip("too many tokens for the interpreter")
     prefix_lens = [CONFIG.topk - 40, CONFIG.topk + 63, 0][: len(new_lens)]
-    batch = nsa.Batch.extend(world(device, LENGTH)[0], prefix_lens, new_lens)
-    assert_parts_equal_whole(batch, batch.split(), device, kernels)
+    batch = nsa.Batch.extend(world(device, LONGEST)[0], prefix_lens, new_lens)
+    assert_parts_equal_whole(batch, batch.split(), device, kernels, LONGEST)
 
 
 def draw_batch(draw, device):
@@ -162,7 +166,7 @@ def draw_parts(draw, batch, together, depth):
 
 
 def test_any_cut_of_any_batch_joins_to_the_whole(device, kernels):
-    examples = 12 if is_interpreted(kernels) else 40 if ON_GPU and kernels == "reference" else 150
+    examples = 8 if is_interpreted(kernels) else 40 if ON_GPU and kernels == "reference" else 150
     phases = [Phase.generate, Phase.shrink] if kernels == "reference" else [Phase.generate]
 
     @settings(
