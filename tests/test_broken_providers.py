@@ -10,7 +10,7 @@ from portable_nsa.conformance.subject import execute
 # The case that is there for each fault. All are in the quick level, but for the one that needs a cache of 2 GiB.
 CAUGHT_BY = {
     "stale_padding": "plan/update",
-    "negative_prefix_is_zero": "plan/mixed",
+    "negative_prefix_is_zero": "faults/negative-padding-length",
     "tree_position_is_node": "plan/tree",
     "ancestors_in_32_bits": "plan/tree-of-64",
     "silent_overflow": "plan/outruns-table",

@@ -51,7 +51,7 @@ class Runner:
             while any(queues) or any(process.task for process in workers.values()):
                 for job, queue in enumerate(queues):
                     if any(queues) and job not in workers:
-                        workers[job] = _Worker(self, max(1, _cores() // count))
+                        workers[job] = _Worker(self)
                     elif any(queues) and workers[job].idle:
                         workers[job].give(queue.popleft() if queue else max(queues, key=len).pop(), self.timeout)
                 busy = {job: process for job, process in workers.items() if not process.idle}
@@ -72,11 +72,11 @@ class Runner:
 
 
 class _Worker:
-    def __init__(self, runner: Runner, threads: int) -> None:
+    def __init__(self, runner: Runner) -> None:
         context = multiprocessing.get_context("spawn")  # a GPU's state does not survive a fork
         self.connection, theirs = context.Pipe()
         self._runner = runner
-        self._process = context.Process(target=worker.serve, args=(theirs, runner.device, threads, runner.fenced))
+        self._process = context.Process(target=worker.serve, args=(theirs, runner.device, runner.fenced))
         self._process.start()
         theirs.close()
         self.task: Task | None = None

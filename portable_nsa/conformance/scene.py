@@ -44,8 +44,8 @@ class Scene:
         history = [0] * (max((request.row for request in requests), default=0) + 1)
         lengths = history.copy()
         for row, prefix, new, _ in requests:
-            if prefix >= 0:
-                history[row], lengths[row] = max(history[row], prefix), max(lengths[row], prefix + new)
+            # A padding request has pages too, as an engine's stale row does, so a kernel that serves it is noticed.
+            history[row], lengths[row] = max(history[row], prefix), max(lengths[row], max(prefix, 0) + new)
         capacity = setup.capacity or (max(lengths) // 1024 + 1) * 1024
         self._allocate([min(length, capacity) for length in lengths], capacity)
         self._cache_history([min(length, capacity) for length in history])

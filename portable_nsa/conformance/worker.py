@@ -30,11 +30,11 @@ class Reply(NamedTuple):
     modules: frozenset[str]  # the top-level packages that providers have imported
 
 
-def serve(connection: Connection, device: torch.device, threads: int, fenced: bool) -> None:
+def serve(connection: Connection, device: torch.device, fenced: bool) -> None:
     """Sends None once it is ready, and then a Reply for each Task."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner decides what an interrupt ends
     faulthandler.enable()
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)  # the cores go to processes, and idle threads would spin on a busy machine
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.zeros(1, device=device).item()

@@ -1,0 +1,114 @@
+"""Runs the targets of ci/targets.toml that this machine can, or merges reports, and prints one table."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from portable_nsa import InputError, arguments
+from portable_nsa.cli import common
+from portable_nsa.conformance.report import Report
+
+from . import running, table, targets, triage
+from .targets import Known, Target
+from .triage import Finding, Kind
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m ci.matrix", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="TARGET", help="default: all")
+    parser.add_argument("--merge", nargs="+", type=Path, metavar="PATH", help="run nothing; read reports or folders")
+    parser.add_argument("--out", type=Path, default=running.ROOT / "build/matrix", help="the folder for reports")
+    parser.add_argument("--targets", type=Path, default=targets.FILE, metavar="FILE", help="default: ci/targets.toml")
+    args = parser.parse_args(argv)
+    try:
+        listed, known = targets.load(args.targets)
+        for name in args.names:
+            arguments.one_of("TARGET", name, listed)
+        if args.merge:
+            reports, troubles = _merge(args.merge, listed, args.names)
+            return _show(list({**listed, **reports}), reports, listed, known, troubles)
+        reports = _run([listed[name] for name in dict.fromkeys(args.names or listed)], args.out)
+        return _show(list(reports), reports, listed, known, [])
+    except InputError as error:
+        print(f"matrix: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(chosen: Sequence[Target], folder: Path) -> dict[str, Report]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for target in chosen:  # an earlier run's report must not pass for this one's
+            (folder / f"{target.name}.json").unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written: {error.strerror}") from None
+    reports = {}
+    for target in chosen:
+        reports[target.name] = report = running.run(target)
+        with common.replacing(folder / f"{target.name}.json") as partial:
+            partial.write_text(report.to_json(), encoding="utf-8")
+    return reports
+
+
+def _merge(
+    paths: Iterable[Path], listed: Mapping[str, Target], required: Sequence[str]
+) -> tuple[dict[str, Report], list[Finding]]:
+    """Each target's latest report. One that only says "not run" never displaces one from a machine that tried."""
+    found, troubles = [], []
+    for path in paths:
+        for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
+            try:
+                found.append(Report.read(file))
+            except InputError as error:
+                troubles.append(Finding(Kind.INFRASTRUCTURE, file.name, "", str(error)))
+    found.sort(key=lambda report: (_tried(report), report.started))
+    reports = {report.target or _name(report, listed): report for report in found}
+    for name in required:
+        if name not in reports or not _tried(reports[name]):
+            troubles.append(Finding(Kind.INFRASTRUCTURE, name, "", "it was required, but no report shows that it ran"))
+    return reports, troubles
+
+
+def _tried(report: Report) -> bool:
+    return bool(report.error) or any(result.ran for result in report.results)
+
+
+def _name(report: Report, listed: Mapping[str, Target]) -> str:
+    """The row for a report of plain `portable-nsa conformance`. A card that is not listed gets one of its own."""
+    if report.evidence != "hardware":
+        return report.evidence
+    device = report.environment.get("device") or "unknown card"
+    return next((name for name, target in listed.items() if target.is_card(device)), device)
+
+
+def _vendor(report: Report) -> str:
+    if report.evidence != "hardware":
+        return report.evidence
+    return "amd" if report.environment.get("hip") else "nvidia"
+
+
+def _show(
+    names: Sequence[str],
+    reports: Mapping[str, Report],
+    listed: Mapping[str, Target],
+    known: Sequence[Known],
+    troubles: list[Finding],
+) -> int:
+    vendors = {name: listed[name].vendor if name in listed else _vendor(report) for name, report in reports.items()}
+    findings = triage.findings(reports, vendors, known) + troubles
+    paragraphs = [table.table(names, reports, known), *table.sections(findings)]
+    commits = {name: report.commit for name, report in reports.items() if _tried(report)}
+    if len(set(commits.values())) > 1:
+        each = ", ".join(f"{name} {commit or 'unknown'}" for name, commit in commits.items())
+        paragraphs.append(f"Warning: the reports are of different commits: {each}")
+    if not commits:
+        paragraphs.append("No target ran.")
+    print("\n\n".join(paragraphs))
+    kinds = {finding.kind for finding in findings} - {Kind.KNOWN}
+    return 1 if kinds - {Kind.INFRASTRUCTURE} else 2 if kinds or not commits else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

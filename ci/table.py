@@ -1,0 +1,50 @@
+"""The matrix as text: one table, which is also valid Markdown, and then the findings."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from portable_nsa.conformance.report import Report, Status
+
+from .targets import Known
+from .triage import Finding, Kind
+
+_HEADER = ("target", "result", "evidence", *Status, "seconds", "note")
+
+
+def table(names: Sequence[str], reports: Mapping[str, Report], known: Sequence[Known]) -> str:
+    rows = [_HEADER, *(_row(name, reports.get(name), known) for name in names)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, tuple("-" * width for width in widths))
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def sections(findings: Sequence[Finding]) -> list[str]:
+    paragraphs = []
+    for kind in Kind:
+        items = [
+            f"- {subject}{where and f' on {where}'}\n{textwrap.indent(detail, '  ')}"
+            for own, subject, where, detail in findings
+            if own is kind
+        ]
+        if items:
+            paragraphs.append("\n".join([f"{kind} ({len(items)}):", *items]))
+    return paragraphs
+
+
+def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str, ...]:
+    blanks = [""] * (len(Status) + 2)
+    if report is None:
+        return name, "not run", *blanks, "no report"
+    if not any(result.ran for result in report.results):
+        reason = next((result.message for result in report.results), "no cases")
+        return (name, "error", *blanks, "") if report.error else (name, "not run", *blanks, " ".join(reason.split()))
+    failures = [result for result in report.results if result.status is Status.FAILED]
+    if any(not any(entry.covers(name, result) for entry in known) for result in failures):
+        verdict = "failed"
+    else:
+        verdict = "error" if report.error else "known failures" if failures else "passed"
+    counts = Counter(result.status for result in report.results)
+    scope = (report.level == "quick" and "quick level", report.pattern and f"only {report.pattern}")
+    note = ", ".join(filter(None, (report.evidence == "hardware" and report.environment.get("device"), *scope)))
+    return name, verdict, report.evidence, *(str(counts[status]) for status in Status), f"{report.seconds:.0f}", note

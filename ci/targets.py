@@ -1,0 +1,67 @@
+"""What `targets.toml` says: the targets, and the failures that are known."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeVar
+
+from portable_nsa import InputError
+from portable_nsa.conformance.report import Result
+
+FILE = Path(__file__).with_name("targets.toml")
+_ON_A_CARD = "-m portable_nsa conformance --device {device} --kernels native,auto,all --level full --json {json}"
+_Entry = TypeVar("_Entry")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    vendor: str
+    evidence: str = "hardware"
+    card: str | None = None  # a word of the device's name
+    modules: Sequence[str] = ()
+    minutes: float = 30
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    commands: Sequence[str] = (_ON_A_CARD,)
+
+    def is_card(self, device_name: str) -> bool:
+        """By whole words, so that a GH200 is not taken for an H200."""
+        return self.card is not None and self.card.upper() in device_name.upper().replace("-", " ").split()
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    target: str
+    kernels: str
+    case: str
+    reason: str
+
+    def covers(self, target: str, result: Result) -> bool:
+        pairs = (target, self.target), (result.kernels, self.kernels), (result.case, self.case)
+        return all(value == pattern or fnmatchcase(value, pattern) for value, pattern in pairs)
+
+
+def load(path: Path) -> tuple[dict[str, Target], list[Known]]:
+    try:
+        record = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read: {error}") from None
+    if stray := set(record) - {"targets", "known"}:
+        raise InputError(f"{path}: expected [targets.NAME] and [[known]], got [{stray.pop()}]")
+    targets = {
+        name: _entry(Target, f"{path}: targets.{name}", {"name": name, **fields})
+        for name, fields in record.get("targets", {}).items()
+    }
+    for target in targets.values():
+        if not target.commands or any(("{json}" in line) == ("{junit}" in line) for line in target.commands):
+            raise InputError(f"{path}: targets.{target.name}: expected commands that each write {{json}} or {{junit}}")
+    return targets, [_entry(Known, f"{path}: known", fields) for fields in record.get("known", [])]
+
+
+def _entry(kind: type[_Entry], place: str, fields: dict[str, Any]) -> _Entry:
+    try:
+        return kind(**fields)
+    except TypeError as error:
+        raise InputError(f"{place}: {str(error).partition('() ')[2]}") from None
