@@ -99,7 +99,7 @@ def _show(
     vendors = {name: listed[name].vendor if name in listed else _vendor(report) for name, report in reports.items()}
     findings = triage.findings(reports, vendors, known) + troubles
     paragraphs = [table.table(names, reports, known), *table.sections(findings)]
-    commits = {name: report.commit for name, report in reports.items() if _tried(report)}
+    commits = {name: report.commit for name, report in sorted(reports.items()) if _tried(report)}
     if len(set(commits.values())) > 1:
         each = ", ".join(f"{name} {commit or 'unknown'}" for name, commit in commits.items())
         paragraphs.append(f"Warning: the reports are of different commits: {each}")

@@ -45,6 +45,7 @@ def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str,
     else:
         verdict = "error" if report.error else "known failures" if failures else "passed"
     counts = Counter(result.status for result in report.results)
-    scope = (report.level == "quick" and "quick level", report.pattern and f"only {report.pattern}")
-    note = ", ".join(filter(None, (report.evidence == "hardware" and report.environment.get("device"), *scope)))
+    card = report.environment.get("device") if report.evidence == "hardware" else None
+    scope = "quick level" if report.level == "quick" else None, report.pattern and f"only {report.pattern}"
+    note = ", ".join(filter(None, (card, *scope)))
     return name, verdict, report.evidence, *(str(counts[status]) for status in Status), f"{report.seconds:.0f}", note

@@ -114,6 +114,8 @@ def _providers(text: str, device: torch.device) -> tuple[list[str], list[str]]:
         dispatch.normalise(name)
     with current(device):
         usable = dispatch.usable(target.of(device)) if "all" in asked else []
+    # As everywhere, a GPU uses the reference only when it is named.
+    usable = [name for name in usable if name != "reference" or device.type == "cpu"]
     return list(dict.fromkeys(required + usable)), required
 
 

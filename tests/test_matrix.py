@@ -1,0 +1,248 @@
+"""The CI matrix: running targets, merging reports, and sorting failures."""
+
+import json
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from ci import github, matrix, running, targets
+from portable_nsa.conformance.report import Report, Result, Status
+
+PASSED, FAILED = Status.PASSED, Status.FAILED
+LISTED = """
+[targets.cpu]
+vendor = "cpu"
+[targets.h100]
+vendor = "nvidia"
+card = "H100"
+[targets.h200]
+vendor = "nvidia"
+card = "H200"
+[targets.mi355x]
+vendor = "amd"
+card = "MI355X"
+"""
+
+
+def known(target, case):
+    return f'[[known]]\ntarget = "{target}"\nkernels = "*"\ncase = "{case}"\nreason = "a driver bug"\n'
+
+
+def report(target, cases, **fields):
+    results = [Result("native", case, status, "wrong" * (status is FAILED)) for case, status in cases.items()]
+    fields = {"evidence": "hardware", "environment": {}, "commit": "abc", "started": "2026-01-01"} | fields
+    return Report(target=target, results=results, **fields)
+
+
+class Output:
+    def __init__(self, status, captured):
+        self.status, self.text, self.errors = status, captured.out, captured.err
+        table, *paragraphs = self.text.split("\n\n")
+        header, _, *rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()] or [[], []]
+        self.rows = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+        self.results = {name: row["result"] for name, row in self.rows.items()}
+        self.findings = {
+            heading.partition(" (")[0]: [line[2:] for line in lines if line.startswith("- ")]
+            for heading, *lines in map(str.splitlines, paragraphs)
+        }
+
+
+@pytest.fixture
+def run_matrix(tmp_path, capsys):
+    def run(listed, *words):
+        (tmp_path / "targets.toml").write_text(listed)
+        status = matrix.main([*words, "--targets", str(tmp_path / "targets.toml"), "--out", str(tmp_path / "out")])
+        return Output(status, capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def merge(tmp_path, run_matrix):
+    def run(*reports, listed=LISTED, required=()):
+        for number, each in enumerate(reports):
+            folder = tmp_path / "reports" / str(number)
+            folder.mkdir(parents=True)
+            (folder / "report.json").write_text(each if isinstance(each, str) else each.to_json())
+        return run_matrix(listed, *required, "--merge", str(tmp_path / "reports"))
+
+    return run
+
+
+def test_failures_are_sorted_by_what_they_point_to(merge):
+    output = merge(
+        report("cpu", {"split": FAILED, "fnuz": PASSED, "ties": PASSED, "fine": PASSED, "graph": Status.NOT_RUN}),
+        report("h100", {"split": FAILED, "fnuz": PASSED, "ties": FAILED, "fine": PASSED, "graph": FAILED}),
+        report("mi355x", {"split": FAILED, "fnuz": FAILED, "ties": FAILED, "graph": Status.UNSUPPORTED}),
+    )
+    assert output.findings == {
+        "Shared code": ["split on cpu (native), h100 (native), mi355x (native)"],
+        "One vendor": ["fnuz on mi355x (native)"],
+        "Several vendors": ["ties on h100 (native), mi355x (native)"],
+        "Not run by another vendor": ["graph on h100 (native)"],
+    }
+    assert output.results == {"cpu": "failed", "h100": "failed", "h200": "not run", "mi355x": "failed"}
+    assert [output.rows["mi355x"][status] for status in Status] == ["0", "3", "1", "0"]
+    assert output.status == 1
+
+
+def test_two_cards_of_one_vendor_do_not_make_a_fault_shared(merge):
+    output = merge(report("h100", {"a": FAILED}), report("h200", {"a": FAILED}), report("cpu", {"a": PASSED}))
+    assert output.findings == {"One vendor": ["a on h100 (native), h200 (native)"]}
+
+
+def test_a_known_failure_is_excused_only_where_it_is_listed(merge):
+    output = merge(report("h100", {"a": FAILED}), report("h200", {"a": FAILED}), listed=LISTED + known("h100", "a"))
+    assert (output.results["h100"], output.results["h200"], output.status) == ("known failures", "failed", 1)
+    assert output.findings["Known failure"] == ["a on h100 (native)"]
+
+
+@pytest.mark.parametrize(
+    ("status", "headings", "exit_status"),
+    [(FAILED, ["Known failure"], 0), (PASSED, ["Known failure that now passes"], 1), (Status.NOT_RUN, [], 0)],
+)
+def test_a_known_failure_is_flagged_once_it_passes(merge, status, headings, exit_status):
+    output = merge(report("h100", {"topk/ties": status, "b": PASSED}), listed=LISTED + known("h*", "topk/*"))
+    assert (list(output.findings), output.status) == (headings, exit_status)
+
+
+def test_a_broken_run_or_report_blames_no_kernel(merge):
+    output = merge(report("cpu", {"a": PASSED}), report("h100", {}, error="no driver"), '{"form', required=["h200"])
+    assert output.findings == {"Infrastructure error": ["h100", "report.json", "h200"]}
+    assert (output.results["cpu"], output.results["h100"], output.status) == ("passed", "error", 2)
+
+
+def test_the_later_report_wins_but_never_one_from_a_machine_without_the_card(merge):
+    output = merge(
+        report("h100", {"a": PASSED}, started="2026-01-02"),
+        report("h100", {"a": FAILED}, started="2026-01-01"),
+        report("h100", {"h100": Status.NOT_RUN}, started="2026-01-03"),
+        report("cpu", {"a": PASSED}, commit="def"),
+    )
+    assert (output.results["h100"], output.status) == ("passed", 0)
+    assert "different commits: cpu def, h100 abc" in output.text
+
+
+def test_plain_reports_find_their_rows_and_show_their_scope(merge):
+    output = merge(
+        report(None, {"a": FAILED}, environment={"device": "AMD Instinct MI355X", "hip": "7.0"}, level="quick"),
+        report(None, {"a": PASSED}, environment={"device": "NVIDIA GH200 480GB"}, pattern="a"),
+    )
+    assert output.rows["mi355x"]["note"] == "AMD Instinct MI355X, quick level"
+    assert output.rows["NVIDIA GH200 480GB"]["note"].endswith("only a")
+    assert (output.results["h200"], list(output.findings)) == ("not run", ["One vendor"])
+
+
+def script(folder, name, code, placeholder="{junit}", more=""):
+    """A target that runs `code`, with the path of its report in sys.argv[1]."""
+    (folder / f"{name}.py").write_text(f"import os, subprocess, sys, time\n{textwrap.dedent(code)}")
+    return f'[targets.{name}]\nvendor = "{name}"\ncommands = ["{folder / name}.py {placeholder}"]\n{more}\n'
+
+
+def test_a_target_that_cannot_run_here_never_passes(run_matrix, tmp_path):
+    listed = (
+        '[targets.card]\nvendor = "nvidia"\ncard = "Z9000"\n'
+        + script(tmp_path, "library", "", more='modules = ["no_such_library"]')
+        + script(tmp_path, "declines", "print('needs a compiler\\n'); sys.exit(77)")
+    )
+    output = run_matrix(listed)
+    assert set(output.results.values()) == {"not run"}
+    notes = [row["note"] for row in output.rows.values()]
+    assert notes == ["no Z9000 here", "no_such_library is not installed", "needs a compiler"]
+    assert (output.status, output.findings) == (2, {"No target ran.": []})
+
+
+def test_a_cards_target_gets_that_cards_device(run_matrix, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["NVIDIA GH200", "NVIDIA H200 NVL"].__getitem__)
+    listed = script(tmp_path, "h200", "print(sys.argv[2]); sys.exit(77)", "{json} {device}", 'card = "H200"')
+    assert run_matrix(listed).rows["h200"]["note"] == "cuda:1"
+
+
+def test_a_command_without_a_verdict_is_an_infrastructure_error(run_matrix, tmp_path):
+    passes = "open(sys.argv[1], 'w').write('<testsuite><testcase name=\"a\"/></testsuite>')"
+    mislabelled = f"open(sys.argv[1], 'w').write({report(None, {'a': PASSED}, evidence='cpu').to_json()!r})"
+    output = run_matrix(
+        script(tmp_path, "silent", "")
+        + script(tmp_path, "crashes", "import no_such_library")
+        + script(tmp_path, "dies-later", f"{passes}; sys.exit(1)")
+        + script(tmp_path, "empty", "open(sys.argv[1], 'w').write('<testsuite/>')")
+        + script(tmp_path, "mislabelled", mislabelled, "{json}")
+        + script(tmp_path, "fine", passes)
+    )
+    broken = ["silent", "crashes", "dies-later", "empty", "mislabelled"]
+    assert output.results == dict.fromkeys(broken, "error") | {"fine": "passed"}
+    assert (output.status, output.findings) == (2, {"Infrastructure error": broken})
+    assert "No module named 'no_such_library'" in output.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_target_past_its_limit_is_stopped_with_its_children(run_matrix, tmp_path):
+    code = "print(subprocess.Popen(['sleep', '600']).pid); time.sleep(600)"
+    output = run_matrix(script(tmp_path, "hangs", code, more="minutes = 0.05"))
+    assert "was stopped after 0.05 minutes" in output.text
+    child = Path("/proc", output.errors.split()[1], "cmdline")
+    assert not child.exists() or not child.read_bytes()  # a zombie has none
+
+
+def test_pytests_outcomes_become_results(run_matrix, tmp_path):
+    tests = """
+        import os, pytest
+
+        @pytest.mark.parametrize("name", ["rocm-attend/fp8-8-heads"])
+        def test_case(name): assert 1 == 2
+        def test_environment(): assert os.environ["ARCH"] == "gfx950" and "TRITON_INTERPRET" not in os.environ
+        def test_objects(): pytest.skip("unsupported: no fnuz")
+        def test_lacks(): pytest.skip("no aiter")
+    """
+    (tmp_path / "test_some.py").write_text(textwrap.dedent(tests))
+    listed = f"""
+        [targets.emulated]
+        vendor = "amd"
+        evidence = "emulated"
+        environment = {{ ARCH = "gfx950", PYTEST_DISABLE_PLUGIN_AUTOLOAD = "1" }}
+        commands = ["-m pytest -p no:cacheprovider {tmp_path / "test_some.py"} --junitxml {{junit}}"]
+    """
+    output = run_matrix(listed, "emulated")
+    written = Report.read(tmp_path / "out/emulated.json")
+    assert [(result.kernels, result.case, result.status, result.message) for result in written.results] == [
+        ("rocm", "attend/fp8-8-heads", FAILED, "assert 1 == 2"),
+        ("", "test_some::test_environment", PASSED, ""),
+        ("", "test_some::test_objects", Status.UNSUPPORTED, "no fnuz"),
+        ("", "test_some::test_lacks", Status.NOT_RUN, "no aiter"),
+    ]
+    assert (output.status, written.target, written.evidence, written.error) == (1, "emulated", "emulated", None)
+    assert run_matrix(listed, "--merge", str(tmp_path / "out")).text == output.text
+
+
+@pytest.mark.parametrize(
+    ("listed", "words", "message"),
+    [
+        (LISTED, ["h10"], "TARGET: expected one of 'cpu', 'h100'"),
+        ("[targets", [], "cannot be read"),
+        ("[target.cpu]", [], "got [target]"),
+        ("[targets.cpu]", [], "targets.cpu: missing 1 required positional argument: 'vendor'"),
+        ('[targets.cpu]\nvendor = "cpu"\nminute = 1', [], "unexpected keyword argument 'minute'"),
+        ('[targets.cpu]\nvendor = "cpu"\ncommands = ["-m pytest"]', [], "each write {json} or {junit}"),
+        ('[[known]]\ntarget = "*"\nkernels = "*"\ncase = "*"', [], "'reason'"),
+    ],
+)
+def test_bad_input_gets_one_line(run_matrix, listed, words, message):
+    output = run_matrix(listed, *words)
+    (line,) = output.errors.splitlines()
+    assert message in line
+    assert output.status == 2
+
+
+def test_the_workflow_and_the_manual_have_every_target():
+    listed, _ = targets.load(targets.FILE)
+    jobs = json.loads(github.outputs(["mi355x"]).splitlines()[0].removeprefix("jobs="))
+    hosted = {name: "ubuntu-latest" for name, target in listed.items() if target.card is None}
+    assert {job["target"]: job["runner"] for job in jobs} == hosted | {"mi355x": ["self-hosted", "mi355x"]}
+    with pytest.raises(SystemExit, match="got cpu"):
+        github.outputs(["cpu"])
+    manual = (running.ROOT / "docs/conformance.md").read_text()
+    assert [name for name in listed if f"`{name}`" not in manual] == []
