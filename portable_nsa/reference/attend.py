@@ -11,8 +11,9 @@ _MOST_PICKS = 1 << 16  # rows decoded at once
 
 def attend(call: AttendCall) -> None:
     step = max(1, _MOST_PICKS // call.picks.shape[1])
-    for first in range(0, call.limit, step):
-        _attend_tokens(call, slice(first, min(first + step, call.limit)))
+    with torch.autocast(call.out.device.type, enabled=False):
+        for first in range(0, call.limit, step):
+            _attend_tokens(call, slice(first, min(first + step, call.limit)))
     call.out[call.limit :] = 0
     if call.lse is not None:
         call.lse[call.limit :] = -torch.inf

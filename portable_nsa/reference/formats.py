@@ -33,7 +33,7 @@ def quantise(rows: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
     values = rows.float()
     amax = values.abs().amax(-1, keepdim=True).clamp(min=AMAX_FLOOR)
     # Rounding up on the bits is exact, which ceil(log2(...)) in floating point is not.
-    limit_bits = int(torch.tensor(torch.finfo(fp8).max, device="cpu").view(torch.int32))
+    limit_bits = int(torch.tensor(torch.finfo(fp8).max, dtype=torch.float32, device="cpu").view(torch.int32))
     exponent = (amax.view(torch.int32) - limit_bits + 0x7FFFFF >> 23) + 127
     scales = (exponent << 23).view(torch.float32)
     return saturate(values / scales, fp8), scales.squeeze(-1)

@@ -12,8 +12,7 @@ from .visibility import locate
 def plan(call: PlanCall) -> None:
     tokens, shape = call.tokens, call.tokens.shape
     device, requests = tokens.table.device, len(call.prefix_lens)
-    new_lens = call.new_lens if isinstance(call.new_lens, Tensor) else torch.full((requests,), call.new_lens)
-    new_lens = new_lens.to(device).long()
+    new_lens = torch.as_tensor(call.new_lens, device=device).long().expand(requests)
     rows = call.rows if isinstance(call.rows, Tensor) else torch.arange(requests, device=device) + call.rows
     stops = new_lens.clamp(0, NO_TOKEN).cumsum(0)
     overflows = not call.ends_early and requests > 0 and int(stops[-1]) > call.skipped + call.num_tokens

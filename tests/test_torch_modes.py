@@ -1,0 +1,51 @@
+"""torch's process-wide settings, which engines change, leave a step's results as they are."""
+
+import contextlib
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+
+CONFIG = nsa.Config(heads=2, index_heads=2, scale=0.1, topk=8, latent_dim=128, rope_dim=16, index_dim=32)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+MODES = {
+    "default-bf16": lambda device: default_dtype(torch.bfloat16),
+    "default-fp64": lambda device: default_dtype(torch.float64),
+    "default-device": lambda device: torch.device("meta"),
+    "autocast": lambda device: torch.autocast(device.type, torch.bfloat16),
+    "inference": lambda device: torch.inference_mode(),
+}
+
+
+def step(device, kernels, inputs, logits, uniforms):
+    attn = nsa.SparseAttention(CONFIG, device=device, kernels=kernels)
+    cache = nsa.Cache.allocate(CONFIG, 1, page_size=32, device=device)
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    plan = attn.plan(nsa.Batch.verify(table, [12], 3, parents=[-1, 0, 0], page_size=32))
+    outputs = attn(plan, cache, *inputs, return_lse=True)
+    drafts = torch.tensor([[0, 1, 2]], device=device)
+    result = nsa.accept(drafts, logits, plan=plan, temperature=[0.7], top_p=0.9, uniforms=uniforms, kernels=kernels)
+    attn.commit(plan, cache, result)
+    return *outputs, *result, cache.latent, cache.index
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mode_changes_no_bit(device, kernels, mode):
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, *shape).to(device, torch.bfloat16) for shape in ((2, 144), (144,), (2, 32), (32,), (2,))]
+    arguments = device, kernels, inputs, torch.randn(1, 3, 5).to(device), torch.rand(1, 3).to(device)
+    with MODES[mode](device):
+        got = step(*arguments)
+    torch.testing.assert_close(got, step(*arguments), rtol=0, atol=0)
