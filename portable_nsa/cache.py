@@ -30,6 +30,8 @@ class Layout(NamedTuple):
     fp8: torch.dtype
     latent_alignment: int  # bytes, up to 16, that divide the address of every latent row
     index_alignment: int  # the same for every index page, and every plain index row
+    latent_contiguous: bool = True
+    far: tuple[str, ...] = ()  # of "latent" and "index", those that reach past a signed 32-bit offset
 
 
 class Cache:
@@ -77,6 +79,15 @@ class Cache:
             _flavour(fp8, latent, index, self.device),
             _alignment(self._latent),
             _alignment(self._index),
+            self._latent is None or self._latent.is_contiguous(),
+            tuple(name for name, pages in (("latent", self._latent), ("index", self._index)) if _is_far(pages)),
+        )
+
+    def __repr__(self) -> str:
+        layout = self._layout
+        return (
+            f"Cache(num_slots={self.num_slots}, page_size={self.page_size}, latent_format={layout.latent_format!r}, "
+            f"index_format={layout.index_format!r}, hadamard={layout.hadamard}, device='{self.device}')"
         )
 
     @classmethod
@@ -279,6 +290,13 @@ def _alignment(pages: Tensor | None) -> int:
     if pages is None:
         return 16
     return math.gcd(16, pages.data_ptr(), *(stride * pages.element_size() for stride in pages.stride()[:-1]))
+
+
+def _is_far(pages: Tensor | None) -> bool:
+    if pages is None:
+        return False
+    last = sum((size - 1) * stride for size, stride in zip(pages.shape, pages.stride(), strict=True))
+    return (last + 1) * pages.element_size() >= 1 << 31
 
 
 def _flavour(fp8: torch.dtype | None, latent: Tensor | None, index: Tensor | None, device: torch.device) -> torch.dtype:

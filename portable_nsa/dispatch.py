@@ -75,17 +75,17 @@ def find(name: str) -> Provider | None:
 @functools.lru_cache(maxsize=4096)
 def choose(operation: str, choices: tuple[str, ...], problem: Problem) -> tuple[str, Kernel]:
     """The provider's name and its kernel."""
-    refusals, reserve = [], None
+    refusals, reserve, choice = [], None, choices[OPERATIONS.index(operation)]
     for name, kernel, objections in _verdicts(operation, choices, problem):
         if kernel is None or objections:
-            refusals.append(f"  {name}: {'; '.join(objections)}")
+            if choice in (name, *_MIXES):  # where one provider was asked for, the others would bury its reasons
+                refusals.append(f"  {name}: {'; '.join(objections)}")
         elif kernel.preferred(problem):
             return name, kernel
         else:
             reserve = reserve or (name, kernel)
     if reserve:
         return reserve
-    choice = choices[OPERATIONS.index(operation)]
     raise UnsupportedError(
         "\n".join([f"no kernel serves '{operation}' on {problem.target.arch} with kernels='{choice}':", *refusals])
     )

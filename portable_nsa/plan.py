@@ -61,6 +61,10 @@ class Plan:
         self._tokens = Tokens.allocate(shape, table)
         self.update(batch)
 
+    def __repr__(self) -> str:
+        shape = self._tokens.shape
+        return f"Plan({self._batch}, max_requests={shape.max_requests}, max_tokens={shape.max_tokens})"
+
     @property
     def positions(self) -> Tensor:
         """int32 [max_tokens]: each token's RoPE position, and 0 for padding."""

@@ -127,7 +127,15 @@ def test_bad_input_gets_one_line_with_the_cause(tmp_path, capsys, words, cause):
 
 def test_a_forced_provider_never_falls_back(capsys):
     assert main(["run", "--device", "cpu", "--context", "64", "--kernels", "attend=hopper"]) == 2
-    assert "hopper: serves sm_90, not cpu" in capsys.readouterr().err
+    assert capsys.readouterr().err.splitlines()[1:] == ["  hopper: serves sm_90, not cpu"]
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    command = [sys.executable, "-m", "portable_nsa", "info", "--device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 141
 
 
 def test_kernels_by_operation():

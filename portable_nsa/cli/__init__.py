@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -32,12 +33,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(command=module.run)
     args = parser.parse_args(argv)
     try:
-        return int(args.command(args))
+        status = int(args.command(args))
+        sys.stdout.flush()
+        return status
     except (InputError, UnsupportedError) as error:
         message = str(error)
     except torch.OutOfMemoryError as error:
         message = f"the device is out of memory: {'. '.join(str(error).split('. ')[1:3])}"
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     print(f"portable-nsa: error: {message}", file=sys.stderr)
     return 2
