@@ -1,0 +1,80 @@
+"""Which of SGLang's models and launch options the plugin can serve."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import portable_nsa as nsa
+
+KERNELS = "PORTABLE_NSA_KERNELS"
+ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
+
+# Each option's supported values besides None, and what any other value asks for. An option that a version lacks passes.
+_OPTIONS: dict[str, tuple[tuple[object, ...], str]] = {
+    "attention_backend": (("dsa", "nsa"), "another attention backend"),
+    "prefill_attention_backend": (("dsa", "nsa"), "another attention backend"),
+    "decode_attention_backend": (("dsa", "nsa"), "another attention backend"),
+    "speculative_algorithm": (("EAGLE", "EAGLE3", "NEXTN", "STANDALONE"), "speculation other than EAGLE's"),
+    "speculative_eagle_topk": ((0, 1), "draft trees"),
+    "enable_multi_layer_eagle": ((False,), "a draft model for each step"),
+    "attn_cp_size": ((1,), "context parallelism"),
+    "dcp_size": ((1,), "context parallelism"),
+    "enable_prefill_cp": ((False,), "context parallelism"),
+    "enable_dsa_cache_layer_split": ((False,), "a cache split by layer"),
+    "enable_kv_cache_sharding": ((False,), "a sharded cache"),
+    "enable_unified_memory": ((False,), "virtual slots"),
+    "enable_hisparse": ((False,), "a cache on the host"),
+    "enable_fp4_indexer": ((False,), "FP4 index keys"),
+    "enable_dsa_fp4_indexer": ((False,), "FP4 index keys"),
+    "enable_flashindexer": ((False,), "an approximate selection"),
+    "enable_torch_compile": ((False,), "torch.compile"),
+    "enable_pdmux": ((False,), "prefill and decode at once"),
+    "cuda_graph_backend_prefill": (("disabled",), "prefill graphs"),
+    "cuda_graph_backend_decode": (("full", "disabled"), "decode graphs in pieces"),
+}
+_MODEL_FEATURES = {
+    "index_init_tokens": "forced picks",
+    "index_local_tokens": "forced picks",
+    "ssmax_scaling": "SSMax",
+    "indexer_ssmax_scaling": "SSMax",
+    "kv_sharing_config": "layers that share a cache",
+}
+
+
+def kernels() -> str:
+    choice = os.environ.get(KERNELS) or "auto"
+    try:
+        nsa.SparseAttention(nsa.Config.preset("glm-5"), device="cpu", kernels=choice)
+    except nsa.InputError as error:
+        raise nsa.UnsupportedError(f"{KERNELS}: {error}") from None
+    return choice
+
+
+def check(arguments: Mapping[str, Any], model: Any) -> None:
+    """Raises for all that is unsupported in SGLang's resolved arguments and in the target's transformers config."""
+    if reasons := [*_model_objections(model), *_option_objections(arguments)]:
+        heading = "portable_nsa cannot serve this launch. Change it, or unset PORTABLE_NSA:"
+        raise nsa.UnsupportedError("\n  ".join([heading, *reasons]))
+
+
+def _model_objections(model: Any) -> Iterator[str]:
+    if (architecture := model.architectures[0]) not in ARCHITECTURES:
+        yield f"the model is a {architecture}, not one of {', '.join(ARCHITECTURES)}"
+        return
+    try:
+        nsa.Config.from_pretrained(model)
+    except nsa.InputError as error:
+        yield str(error)
+    for key, feature in _MODEL_FEATURES.items():
+        if getattr(model, key, None):
+            yield f"the model's {key} asks for {feature}"
+
+
+def _option_objections(arguments: Mapping[str, Any]) -> Iterator[str]:
+    values = dict(arguments)
+    if graphs := values.get("cuda_graph_config"):  # it overrides the flag
+        decode = graphs["decode"]
+        values["cuda_graph_backend_decode"] = decode["backend"] if isinstance(decode, Mapping) else decode.backend
+    for name, (supported, feature) in _OPTIONS.items():
+        if (value := values.get(name)) not in (None, *supported):
+            yield f"--{name.replace('_', '-')}{'' if value is True else f' {value}'} asks for {feature}"

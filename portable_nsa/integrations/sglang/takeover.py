@@ -1,0 +1,113 @@
+"""Everything that the plugin replaces in SGLang, all of it or none.
+
+SGLang's own hook registry is not used, because it only logs a hook that fails to apply.
+"""
+
+import functools
+import inspect
+import logging
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import sglang
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_context, get_exec, get_parallel
+
+import portable_nsa as nsa
+
+from . import backend, indexer, options, overlap
+
+logger = logging.getLogger("portable_nsa")
+
+_DSA = "sglang.srt.layers.attention.dsa_backend:"
+_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer."
+_MLA = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA."
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner."
+_TBO = "sglang.srt.batch_overlap.two_batch_overlap:"
+
+
+def apply() -> None:
+    if pkgutil.resolve_name(_DSA + "DeepseekSparseAttnBackend") is backend.Backend:
+        return
+    options.kernels()
+    replacements = {
+        _DSA + "DeepseekSparseAttnBackend": backend.Backend,
+        _DSA + "DeepseekSparseAttnMultiStepBackend": backend.DraftBackends,
+        _INDEXER + "forward": indexer.forward,
+        _INDEXER + "_maybe_rotate": indexer.unrotated,
+    }
+    if sglang.__version__.startswith("1."):
+        replacements[_INDEXER + "forward_k_only"] = indexer.store_keys
+    wrappers: dict[str, Callable[..., Any]] = {
+        _MLA + "_fuse_rope_for_trtllm_mla": _rope_in_the_model,
+        _MLA + "_skip_rope_for_dsa_tilelang_fused": _rope_in_the_model,
+        _RUNNER + "load_model": _load_model,
+        _RUNNER + "init_attention_backends": _init_attention_backends,
+        _TBO + "split_spec_info": overlap.split_spec_info,
+        _TBO + "TboForwardBatchPreparer.prepare_raw": overlap.prepare_halves,
+        "sglang.srt.layers.attention.tbo_backend:TboAttnBackend._dispatch_children_from_replay_view": overlap.replay,
+    }
+    places = {path: _locate(path) for path in (*replacements, *wrappers)}
+    for path, wrapper in wrappers.items():
+        replacements[path] = _around(inspect.getattr_static(*places[path]), wrapper)
+    for path, replacement in replacements.items():
+        setattr(*places[path], replacement)
+    # SGLang's own backend copies what it needs of req_to_token, so the scheduler may rewrite that table while a step
+    # still runs. The library reads it live, so the scheduler's writes must queue behind the whole step.
+    envs.SGLANG_ENABLE_WAR_BARRIER.set(True)
+    envs.SGLANG_FORCE_COARSE_WAR_BARRIER.set(True)
+
+
+def _locate(path: str) -> tuple[Any, str]:
+    """The module or class that holds `module:Class.name`, and the name."""
+    module, _, dotted = path.partition(":")
+    holder, _, name = dotted.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{holder}")
+    if not hasattr(owner, name):
+        raise nsa.UnsupportedError(f"this SGLang has no {path}")
+    return owner, name
+
+
+def _around(original: Any, wrapper: Callable[..., Any]) -> Any:
+    """A function that calls `wrapper(original, ...)`."""
+    if isinstance(original, classmethod):
+        return classmethod(_around(original.__func__, wrapper))
+    return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def _rope_in_the_model(original: Callable[..., bool], attention: Any, *args: Any) -> bool:
+    """Some of SGLang's kernels apply RoPE themselves, and the model then leaves it out."""
+    return not attention.use_dsa and original(attention, *args)
+
+
+def _load_model(original: Callable[..., None], runner: Any) -> None:
+    """Refuses what is unsupported before the minutes that the weights take."""
+    if not runner.is_draft_worker:
+        options.check(get_context().resolved_server_args_dict(), runner.model_config.hf_config)
+        # Prefill graphs replay pieces of SGLang's own indexer. 0.5.17 reads the setting from either place.
+        for graphs in (get_exec().graph.cuda_graph_config, runner.server_args.cuda_graph_config):
+            if hasattr(graphs, "prefill"):
+                graphs.prefill.backend = "disabled"
+    original(runner)
+
+
+def _init_attention_backends(original: Callable[..., None], runner: Any) -> None:
+    original(runner)
+    if runner.is_draft_worker:
+        return
+    serving = getattr(runner.attn_backend, "primary", runner.attn_backend)  # TBO holds three
+    if not isinstance(serving, backend.Backend):
+        raise nsa.UnsupportedError(
+            f"portable_nsa was to serve attention, but SGLang built {type(serving).__name__}. "
+            "Another plugin may replace the same backend"
+        )
+    if get_parallel().tp_rank == 0:
+        logger.info(
+            "portable_nsa %s serves DSA in SGLang %s: %d heads a rank, %s latent rows, kernels=%s, no prefill graphs",
+            nsa.__version__,
+            sglang.__version__,
+            serving.attn.config.heads,
+            serving.pools.latent_format,
+            options.kernels(),
+        )

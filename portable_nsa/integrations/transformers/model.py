@@ -1,0 +1,151 @@
+"""`enable`, and the decoder's `forward`, which plans each call."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import portable_nsa as nsa
+
+from . import attention
+from .cache import Formats, PagedLayer
+from .step import Step
+
+_OLDEST = (5, 17)
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    "deepseek_v32": attention.deepseek_forward,
+    "glm_moe_dsa": attention.glm_forward,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    config: nsa.Config
+    latent_format: str
+    index_format: str
+    kernels: str | dict[str, str]
+
+
+def enable(
+    model: Any, *, latent_format: str = "fp8", index_format: str = "fp8", kernels: str | dict[str, str] = "auto"
+) -> None:
+    """Makes a `DeepseekV32ForCausalLM` or `GlmMoeDsaForCausalLM` run on the library, for inference.
+
+    It changes this model only, and none of its weights. The formats are those of `Cache.allocate`, and `kernels` is
+    `SparseAttention`'s. A second call replaces the options.
+    """
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise nsa.UnsupportedError(f"transformers: expected 5.17 or later, got {transformers.__version__}")
+    if not isinstance(model, transformers.PreTrainedModel) or model.config.model_type not in _FORWARDS:
+        raise nsa.InputError(
+            f"model: expected a DeepseekV32ForCausalLM or a GlmMoeDsaForCausalLM, got {type(model).__name__}"
+        )
+    decoder, options = (
+        model.base_model,
+        _Options(nsa.Config.from_pretrained(model.config), latent_format, index_format, kernels),
+    )
+    if getattr(model, "tp_size", None) not in (None, 1):
+        raise nsa.UnsupportedError("portable_nsa does not support transformers' tensor parallelism. Use a device_map")
+    if decoder.layers[0].self_attn.indexer is None:
+        raise nsa.InputError("model: expected an indexer in the first layer, which has no selection to share")
+    nsa.Cache.allocate(options.config, 1, latent_format=latent_format, index_format=index_format, device="cpu")
+    nsa.SparseAttention(options.config, device="cpu", kernels=kernels)  # both raise before anything is changed
+    _replace_forward(decoder, functools.partial(_decode, decoder, options))
+    for layer in decoder.layers:
+        _replace_forward(layer.self_attn, functools.partial(_FORWARDS[model.config.model_type], layer.self_attn))
+
+
+def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """With a device_map, accelerate's `forward` moves the inputs and then calls `_old_forward`."""
+    setattr(module, "_old_forward" if hasattr(module, "_hf_hook") else "forward", forward)
+
+
+def _decode(decoder: Any, options: _Options, *args: Any, **kwargs: Any) -> Any:
+    original = type(decoder).forward
+    names = _parameters(original)
+    kwargs |= dict(zip(names, args, strict=False))
+    inputs = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+    if inputs is None:
+        raise nsa.InputError("input_ids, inputs_embeds: expected one of them, got neither")
+    _refuse_unsupported(decoder, kwargs)
+
+    cache_name = "cache" if "cache" in names else "past_key_values"  # later versions renamed it, and take both
+    given = [cache for name in ("cache", "past_key_values") if (cache := kwargs.pop(name, None)) is not None]
+    use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    cache = given[0] if given else transformers.DynamicCache(config=decoder.config) if use_cache else None
+    layers = _paged_layers(decoder, options, cache)
+    mask = _mask(kwargs.get("attention_mask"), layers[0].mask, *inputs.shape[:2])
+    _refuse_packing(kwargs.get("position_ids"), mask[:, mask.shape[1] - inputs.shape[1] :])
+
+    # A dict counts as masks that are ready, so no [tokens, context] mask is built and each layer is handed the step.
+    step = Step(layers, mask, inputs.shape[1], options.kernels)
+    kwargs |= {"attention_mask": dict.fromkeys(decoder.config.layer_types, step), cache_name: cache}
+    with torch.no_grad():
+        result = original(decoder, **kwargs)
+    step.finish()
+    return result
+
+
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def _refuse_unsupported(decoder: Any, kwargs: dict[str, Any]) -> None:
+    if decoder.training:
+        raise nsa.UnsupportedError("portable_nsa does not support training: it has no gradients. Call model.eval()")
+    if torch.is_grad_enabled() and getattr(kwargs.get("inputs_embeds"), "requires_grad", False):
+        raise nsa.UnsupportedError("portable_nsa does not support gradients, which inputs_embeds requires")
+    if decoder.config.output_attentions if kwargs.get("output_attentions") is None else kwargs["output_attentions"]:
+        raise nsa.UnsupportedError("portable_nsa does not support output_attentions: the weights are never formed")
+
+
+def _refuse_packing(position_ids: Tensor | None, real: Tensor) -> None:
+    """transformers reads positions that start again as several sequences in one row."""
+    if position_ids is not None and real.shape[1] > 1:
+        restarts = position_ids.cpu().diff(dim=-1) <= 0
+        if (restarts & real[:, 1:] & real[:, :-1]).any():
+            raise nsa.UnsupportedError("portable_nsa does not support packed sequences: position_ids must ascend")
+
+
+def _paged_layers(decoder: Any, options: _Options, cache: Any) -> list[PagedLayer]:
+    """The cache's layers. An empty `DynamicCache` gets paged ones in place, so whoever holds it sees them."""
+    dtype = decoder.layers[0].self_attn.kv_a_layernorm.weight.dtype
+    formats = Formats(options.config, options.latent_format, options.index_format, dtype)
+    if cache is not None and (type(cache) is not transformers.DynamicCache or cache.offloading):
+        kind = f"{'an offloaded' if getattr(cache, 'offloading', False) else 'a'} {type(cache).__name__}"
+        raise nsa.UnsupportedError(
+            f"portable_nsa does not support {kind}. Leave the cache to it, or pass a DynamicCache"
+        )
+    if cache is not None and cache.get_seq_length():
+        if any(not isinstance(layer, PagedLayer) or layer.formats != formats for layer in cache.layers):
+            raise nsa.InputError("cache: expected an empty one, or one that this model filled with its present options")
+        return cache.layers
+    layers = [PagedLayer(formats, layer.self_attn.indexer is not None) for layer in decoder.layers]
+    if cache is not None:
+        cache.layers = layers
+    return layers
+
+
+def _mask(given: Any, cached: Tensor, sequences: int, new: int) -> Tensor:
+    """Which columns are real tokens, cached ones first. It is copied to the host, which sizes the cache."""
+    past = cached.shape[1]
+    if past and len(cached) != sequences:
+        raise nsa.InputError(f"cache: expected one of {sequences} sequences, like the input, got {len(cached)}")
+    if given is None:
+        given = torch.ones(sequences, past + new)
+    if not isinstance(given, Tensor) or given.dim() != 2:
+        raise nsa.UnsupportedError("portable_nsa does not support a custom attention_mask, only a 2-D one for padding")
+    if given.shape != (sequences, past + new):
+        raise nsa.InputError(f"attention_mask: expected shape {[sequences, past + new]}, got {list(given.shape)}")
+    mask = given.cpu() != 0
+    if past and not torch.equal(mask[:, :past], cached):
+        raise nsa.InputError(
+            "attention_mask: expected the cached tokens to be masked as they were when they were stored"
+        )
+    return mask
