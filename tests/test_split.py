@@ -110,9 +110,9 @@ def assert_parts_equal_whole(batch, parts, device, kernels, length=LENGTH):
 
 def test_verify_with_prefixes_only_on_the_device(device, kernels):
     """The crash of two-batch overlap under SGLang's spec v2, whose split read a host copy that is never made."""
-    prefix_lens = torch.tensor([CONFIG.topk + 62, 7, CONFIG.topk - 2], device=device)
+    table, prefix_lens = world(device, LENGTH)[0], torch.tensor([CONFIG.topk + 62, 7, CONFIG.topk - 2], device=device)
     with no_waiting():
-        batch = unseen(nsa.Batch.verify(world(device, LENGTH)[0], prefix_lens, 4))
+        batch = unseen(nsa.Batch.verify(table, prefix_lens, 4))
         halves = batch.split()
     assert [half.num_tokens for half in halves] == [4, 8]
     assert_parts_equal_whole(batch, halves, device, kernels)
