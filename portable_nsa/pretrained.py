@@ -77,8 +77,11 @@ def _yarn_gain(model: Mapping[str, Any]) -> float:
     rope = model.get(key) or {}
     if not isinstance(rope, Mapping):
         raise InputError(f"{key}: expected an object, got {arguments.describe(rope)}")
-    if rope.get("rope_type", rope.get("type", "default")) == "default" or not rope.get("mscale_all_dim"):
+    kind = rope.get("rope_type") or rope.get("type")
+    if kind == "default" or not rope.get("mscale_all_dim"):
         return 1.0
+    if kind is None:  # engines disagree on whether such a block is YaRN, and the scale depends on it
+        raise InputError(f"{key}.rope_type: missing, though mscale_all_dim is set. Set it to 'yarn' or 'default'")
     for field in ("factor", "mscale_all_dim"):
         value = rope.get(field)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:

@@ -1,6 +1,8 @@
 """The process in which cases run, so that a kernel that crashes or hangs takes only its own case down."""
 
+import contextlib
 import faulthandler
+import os
 import signal
 import sys
 import time
@@ -10,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..dispatch import SELF_CHECK_VARIABLE
 from ..errors import UnsupportedError
 from .case import Case, Mismatch, NotRun, Size
 from .cases import CASES
@@ -34,21 +37,20 @@ def serve(connection: Connection, device: torch.device, fenced: bool) -> None:
     """Sends None once it is ready, and then a Reply for each Task."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner decides what an interrupt ends
     faulthandler.enable()
+    os.environ[SELF_CHECK_VARIABLE] = "0"  # a wrong kernel must fail its cases, not step aside from them
     torch.set_num_threads(1)  # the cores go to processes, and idle threads would spin on a busy machine
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.zeros(1, device=device).item()
     known = _packages()
-    connection.send(None)
-    while True:
-        try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the run is over
+        connection.send(None)
+        while True:
             task = connection.recv()
-        except EOFError:
-            return
-        case = CASES[task.case]
-        result = judge(case, device, task.kernels, fenced)
-        healthy = result.status is not Status.FAILED or _survived(case, device)
-        connection.send(Reply(result, healthy, _packages() - known))
+            case = CASES[task.case]
+            result = judge(case, device, task.kernels, fenced)
+            healthy = result.status is not Status.FAILED or _survived(case, device)
+            connection.send(Reply(result, healthy, _packages() - known))
 
 
 def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -> Result:

@@ -1,0 +1,144 @@
+"""`Config`: the presets, and checkpoints' configurations as people really save them."""
+
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from portable_nsa import Config, InputError
+
+YARN = {"factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
+DEEPSEEK = {
+    "model_type": "deepseek_v32",
+    "num_attention_heads": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "rope_scaling": {"type": "yarn", **YARN},
+}
+GLM = DEEPSEEK | {
+    "model_type": "glm_moe_dsa",
+    "num_attention_heads": 64,
+    "index_n_heads": 32,
+    "qk_nope_head_dim": 192,
+    "rope_scaling": None,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
+}
+WITH_YARN, WITHOUT_YARN = 0.1352338, 0.0721688  # (1 + ln(40) / 10)^2 / sqrt(192), and 1 / sqrt(192)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "heads", "index_heads", "scale"),
+    [("deepseek-v3.2", DEEPSEEK, 16, 64, WITH_YARN), ("glm-5", GLM, 8, 32, 0.0625)],
+)
+def test_a_preset_is_its_checkpoint_and_tp_divides_only_the_heads(name, model, heads, index_heads, scale):
+    expected = pytest.approx((heads, index_heads, scale, 2048, 512, 64, 128), rel=1e-6)
+    assert dataclasses.astuple(Config.preset(name, tp=8)) == expected
+    assert dataclasses.astuple(Config.from_pretrained(model, tp=8)) == expected
+
+
+def test_every_size_comes_from_its_own_key():
+    sizes = {"index_n_heads": 3, "index_head_dim": 32, "index_topk": 7.0, "kv_lora_rank": 48, "qk_rope_head_dim": 0}
+    config = Config.from_pretrained(GLM | sizes | {"num_attention_heads": 5, "qk_nope_head_dim": 16})
+    assert config == Config(5, 3, 0.25, topk=7, latent_dim=48, rope_dim=0, index_dim=32)
+
+
+@pytest.mark.parametrize(
+    ("rope", "scale"),
+    [
+        ({"rope_scaling": {"rope_type": "yarn", **YARN}}, WITH_YARN),
+        ({"rope_scaling": {"type": "deepseek_yarn", **YARN}}, WITH_YARN),
+        ({"rope_scaling": None, "rope_parameters": {"rope_type": "yarn", **YARN}}, WITH_YARN),
+        ({"rope_parameters": {"rope_type": "default"}}, WITH_YARN),
+        ({"rope_scaling": None}, WITHOUT_YARN),
+        ({"rope_scaling": {"rope_type": "default", **YARN}}, WITHOUT_YARN),
+        ({"rope_scaling": {"type": "yarn", "factor": 40}}, WITHOUT_YARN),
+        ({"rope_scaling": {"type": "yarn", **YARN, "factor": 0.5}}, WITHOUT_YARN),
+        ({"rope_scaling": {"type": "yarn", **YARN, "mscale_all_dim": 0.707}}, 0.1147214),
+    ],
+)
+def test_yarn_changes_the_scale(rope, scale):
+    assert Config.from_pretrained(DEEPSEEK | rope).scale == pytest.approx(scale, rel=1e-6)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_file_or_its_folder_in_any_encoding(tmp_path, monkeypatch, encoding):
+    text = json.dumps(DEEPSEEK | {"_name_or_path": "模型"}, indent=2, ensure_ascii=False)
+    (tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for source in (tmp_path, tmp_path / "config.json", str(tmp_path), "~/config.json"):
+        assert Config.from_pretrained(source) == Config.from_pretrained(DEEPSEEK)
+
+
+def test_a_config_object_and_a_nested_text_model():
+    for source in (SimpleNamespace(to_dict=lambda: GLM), {"model_type": "vision", "text_config": GLM}):
+        assert Config.from_pretrained(source) == Config.preset("glm-5")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"model_type": "deepseek_v3"}, "deepseek_v3 has no indexer"),
+        (GLM | {"index_topk": None}, "glm_moe_dsa has no indexer"),
+        (DEEPSEEK | {"model_type": "deepseek_v4"}, "DeepSeek-V4.*not implemented"),
+        (DEEPSEEK | {"compress_ratios": [4, 128]}, "DeepSeek-V4.*not implemented"),
+        (GLM | {"index_kpool": 4}, r"pooled index keys \(index_kpool=4\)"),
+        ({key: GLM[key] for key in GLM if key != "kv_lora_rank"}, "kv_lora_rank: missing"),
+        (GLM | {"index_n_heads": "32"}, "index_n_heads: expected an integer of at least 1, got '32'"),
+        (GLM | {"index_topk": 20.5}, "index_topk: expected an integer"),
+        (GLM | {"rope_scaling": "yarn"}, "rope_scaling: expected an object"),
+        (GLM | {"rope_scaling": {"type": "yarn", "mscale_all_dim": 1}}, "rope_scaling.factor: expected a positive"),
+        (GLM | {"rope_scaling": YARN}, "rope_scaling.rope_type: missing"),
+        ([GLM], "source: expected a folder, a config.json, a dict"),
+        ("zai-org/GLM-5", "zai-org/GLM-5: cannot be read"),
+    ],
+)
+def test_a_bad_model_is_refused_by_name(source, message):
+    with pytest.raises(InputError, match=message):
+        Config.from_pretrained(source)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b'{\n"index_topk": 2048,\n}', "not valid JSON.*line [23]"),
+        (b"\x80\x02 a pickle", "not valid JSON"),
+        (b"[" * 100000, "not valid JSON"),
+        (b"[]", "expected a JSON object"),
+    ],
+    ids=["empty", "trailing-comma", "binary", "deep", "list"],
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(InputError, match=f"config.json: {message}"):
+        Config.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("heads", 0), ("heads", True), ("topk", 2.0), ("rope_dim", -1)]
+    + [("scale", scale) for scale in (0, float("nan"), float("inf"), "0.1", None)],
+)
+def test_a_bad_field_is_named(name, value):
+    with pytest.raises(InputError, match=f"^{name}: expected"):
+        Config(**{"heads": 8, "index_heads": 32, "scale": 0.1, name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "message"),
+    [("glm5", 1, "one of 'deepseek-v3.2', 'glm-5'"), ("glm-5", 3, "divisor of the model's 64"), ("glm-5", 0, "tp: ")],
+)
+def test_a_bad_preset_is_named(name, tp, message):
+    with pytest.raises(InputError, match=message):
+        Config.preset(name, tp)
+
+
+def test_numpy_numbers_become_plain_ones():
+    config = Config(np.int64(8), np.int32(32), np.float32(0.0625))
+    assert json.dumps(dataclasses.astuple(config)) == "[8, 32, 0.0625, 2048, 512, 64, 128]"
