@@ -160,7 +160,8 @@ def gather(
         token, scale = chunk * CHUNK + tl.arange(0, LANES), tl.load(scales + request)
         start = locate_row(logits, request_stride, node_stride, request, row % nodes)
         lower = tl.maximum(lower, -LARGEST)  # masked logits are never listed
-        lines, counts, above = (), tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.float32)
+        lines = ()  # type: tuple[tl.tensor, ...]
+        counts, above = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.float32)
         for line in tl.static_range(0, CHUNK, LANES):
             lines += (tl.load(start + token + line, mask=token + line < vocabulary, other=-INF).to(tl.float32),)
         for line in tl.static_range(CHUNK // LANES):
