@@ -47,6 +47,8 @@ class SparseAttention:
         self._choices = dispatch.normalise(kernels)
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
         self._base = Problem(target.of(self.device), config, batch_invariant=batch_invariant)
+        with current(self.device):
+            dispatch.set_up(self._choices, self._base.target, config)
 
     def plan(self, batch: Batch, *, max_requests: int | None = None, max_tokens: int | None = None) -> Plan:
         """The metadata of `batch`, for all layers. The limits bound later updates, and default to this batch's."""

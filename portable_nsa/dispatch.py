@@ -2,11 +2,16 @@
 
 import functools
 import importlib.metadata
+import os
 import pkgutil
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from . import arguments
+import torch
+
+from . import arguments, selfcheck
+from .config import Config
 from .errors import InputError, UnsupportedError
 from .ops import OPERATIONS, Kernel, Kernels, Problem
 from .target import Target
@@ -17,6 +22,10 @@ Choice = str | Mapping[str, str]
 ENTRY_POINTS = "portable_nsa.providers"
 MODULE_PREFIX = "module:"
 _MIXES = ("auto", "native")
+# Where the project has run its providers. On any other GPU each must pass a self-check, unless this variable is 0.
+_PROVEN = ("cpu", "sm_90")
+SELF_CHECK_VARIABLE = "PORTABLE_NSA_SELF_CHECK"
+_BLACKWELL, _CDNA = ("sm_100", "sm_103"), ("gfx950", "gfx942")
 
 
 class Provider(NamedTuple):
@@ -33,6 +42,11 @@ PROVIDERS = [
     Provider("hopper", "portable_nsa.backends.cuda.hopper.provider", native=True, serves=("sm_90",)),
     Provider("cuda", "portable_nsa.backends.cuda.tuned", native=True, serves=("cuda",)),
     Provider("flashinfer", "portable_nsa.backends.cuda.flashinfer", native=False, serves=("cuda",)),
+    Provider("trtllm", "portable_nsa.backends.cuda.trtllm:BF16", native=False, serves=_BLACKWELL),
+    Provider("trtllm-fp8", "portable_nsa.backends.cuda.trtllm:FP8", native=False, serves=_BLACKWELL),
+    Provider("rocm", "portable_nsa.backends.rocm.tuned", native=True, serves=_CDNA),
+    Provider("aiter", "portable_nsa.backends.rocm.aiter:BF16", native=False, serves=_CDNA),
+    Provider("aiter-fp8", "portable_nsa.backends.rocm.aiter:FP8", native=False, serves=_CDNA),
     Provider("portable", "portable_nsa.kernels.provider", native=True),
     Provider("reference", "portable_nsa.reference.provider", native=False),
 ]
@@ -70,6 +84,13 @@ def find(name: str) -> Provider | None:
     if name.startswith(MODULE_PREFIX):
         return Provider(name, name.removeprefix(MODULE_PREFIX), native=False)
     return next((provider for provider in _installed() if provider.name == name), None)
+
+
+def set_up(choices: tuple[str, ...], target: Target, config: Config) -> None:
+    """Runs, on the current device, every self-check that `choose` could need, so that no step has to."""
+    if target.arch not in _PROVEN:
+        for operation in OPERATIONS:
+            list(_candidates(operation, choices, target, config))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,16 +180,56 @@ def _malformation(kernels: object) -> str | None:
 
 
 def _verdicts(operation: str, choices: tuple[str, ...], problem: Problem) -> Iterator[Verdict]:
-    choice = choices[OPERATIONS.index(operation)]
-    named = None if choice in _MIXES else find(choice)
-    for provider in PROVIDERS if named is None or named in PROVIDERS else [named]:
-        kernels = _exclusion(provider, choice, problem.target) or load(provider, problem.target)
-        if isinstance(kernels, str):
-            yield Verdict(provider.name, None, [kernels])
-        elif operation not in kernels:
-            yield Verdict(provider.name, None, [f"has no '{operation}' kernel"])
+    for name, kernel in _candidates(operation, choices, problem.target, problem.config):
+        if isinstance(kernel, str):
+            yield Verdict(name, None, [kernel])
         else:
-            yield Verdict(provider.name, kernels[operation], kernels[operation].objections(problem))
+            yield Verdict(name, kernel, kernel.objections(problem))
+
+
+def _candidates(
+    operation: str, choices: tuple[str, ...], target: Target, config: Config | None
+) -> Iterator[tuple[str, Kernel | str]]:
+    """Each provider's kernel, or why it has none to offer whatever the call."""
+    choice = choices[OPERATIONS.index(operation)]
+    named, covered = None if choice in _MIXES else find(choice), None
+    for provider in PROVIDERS if named is None or named in PROVIDERS else [named]:
+        kernels = _exclusion(provider, choice, target) or covered or load(provider, target)
+        if isinstance(kernels, str):
+            yield provider.name, kernels
+        elif operation not in kernels:
+            yield provider.name, f"has no '{operation}' kernel"
+        elif target.arch in _PROVEN or provider not in PROVIDERS or provider.name == "reference":
+            yield provider.name, kernels[operation]
+        elif failure := _self_check(provider, operation, target, config if operation in selfcheck.BY_MODEL else None):
+            yield provider.name, failure
+        else:
+            # The providers after it are spared their checks, so none of them may serve.
+            covered = f"it stands in only if {provider.name} fails its self-check"
+            yield provider.name, kernels[operation]
+
+
+@functools.cache
+def _self_check(provider: Provider, operation: str, target: Target, config: Config | None) -> str | None:
+    """Why the provider steps aside from this operation, if it does."""
+    kernels, device = load(provider, target), arguments.resolve_device(None)
+    assert not isinstance(kernels, str)
+    if os.environ.get(SELF_CHECK_VARIABLE) == "0":
+        return None
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            f"{provider.name} has yet to pass its self-check of '{operation}' on {target.arch}, which a graph cannot "
+            "hold. Make a SparseAttention with the same kernels, or this call, before the capture"
+        )
+    if (failure := selfcheck.failure(operation, kernels[operation], target, config, device)) is None:
+        return None
+    warnings.warn(
+        f"portable_nsa: {provider.name} steps aside from '{operation}' on {target.arch}, having failed its self-check: "
+        f"{failure}. `portable-nsa conformance --kernels {provider.name}` shows more",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return f"failed its self-check: {failure}"
 
 
 def _exclusion(provider: Provider, choice: str, target: Target) -> str | None:
@@ -179,4 +240,6 @@ def _exclusion(provider: Provider, choice: str, target: Target) -> str | None:
         return "it serves only when named"
     if target.vendor == "cpu":
         return None if provider.name == "reference" else "a CPU uses the reference unless asked otherwise"
-    return "a GPU uses it only when asked" if provider.name == "reference" else None
+    if provider.name == "reference":
+        return "a GPU uses it only when asked"
+    return None if provider.native or target.arch in _PROVEN else f"on {target.arch} it serves only when named"

@@ -175,6 +175,7 @@ class Kernel:
     objections: Callable[[Problem], list[str]] = _no_objections
     preferred: Callable[[Problem], bool] = _always  # if not, it serves only where no preferred kernel does
     packs: bool = False  # score: whether it yields packed scores
+    rounds_queries: bool = False  # attend: whether it computes in fp8, for which docs/hardware.md gives a tolerance
 
 
 # A provider is a module with `load(target) -> Kernels`. Whatever `load` or the import raises is why it is unusable.

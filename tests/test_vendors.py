@@ -12,7 +12,7 @@ from mock_vendors import LIBRARIES
 
 import portable_nsa as nsa
 from portable_nsa import UnsupportedError, dispatch, target
-from portable_nsa.backends.cuda import vendor
+from portable_nsa.backends.shared import vendor
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.subject import execute
 

@@ -1,116 +1,21 @@
-"""FlashInfer's top-k, with ties to the lower position.
-
-It ranks raw bits and fills every row, so one launch before it copies the scores with NaN as -inf and -0.0 as 0.0, and
-one after it drops the picks of -inf. Its sm_90 attention is not offered, as planning that reads lengths on the host.
-"""
+"""FlashInfer's top-k. Its sm_90 attention is not offered, as planning that reads lengths on the host."""
 
 import functools
-from types import ModuleType
 
-import triton.language as tl
-
-from ...kernels import visibility
-from ...kernels.launch import blocks, launchable
-from ...ops import Kernel, Kernels, Problem, TopkCall
+from ...ops import Kernel, Kernels, Problem
 from ...target import Target
-from . import vendor
+from ..shared import topk, vendor
 
-_MOST_PICKS = 2048
 _SHARED_BYTES = 144 << 10  # two lists of 16K candidates, the picks and the histograms
 _LOWER_POSITION = 1  # its tie_break
-_BLOCK, _MOST_PARTS = 2048, 16
 
 
 def load(target: Target) -> Kernels:
-    return {"topk": Kernel(functools.partial(topk, vendor.library("flashinfer")), objections, vendor.never)}
+    transform = vendor.library("flashinfer").top_k_ragged_transform
+    select = functools.partial(transform, deterministic=True, tie_break=_LOWER_POSITION, dsa_graph_safe=True)
+    return {"topk": Kernel(functools.partial(topk.topk, select), objections, vendor.never)}
 
 
 def objections(problem: Problem) -> list[str]:
-    return vendor.unmet(
-        [
-            (not problem.packed, "does not read packed scores"),
-            (problem.width <= _MOST_PICKS, f"needs a k of at most {_MOST_PICKS}"),
-            (problem.target.shared_memory >= _SHARED_BYTES, f"needs {_SHARED_BYTES >> 10} KiB of shared memory"),
-        ]
-    )
-
-
-def topk(library: ModuleType, call: TopkCall) -> None:
-    tokens, k = call.tokens, call.out.shape[1]
-    rows, width = min(len(call.lengths), len(call.out)), call.scores.shape[1]
-    if not rows:
-        call.out.fill_(-1)
-        return
-    # Whole vectors in each row let it use its widest loads.
-    scores = call.scores.new_empty((rows, blocks(width, 4) * 4))
-    lengths, offsets = call.lengths.new_empty(rows), call.lengths.new_empty(rows)
-    facts = (None,) * 4 if tokens is None else (tokens.slots, tokens.positions, tokens.prefixes, tokens.ancestors)
-    _clean[(rows, min(blocks(width, _BLOCK), _MOST_PARTS))](
-        *(call.scores, call.scores.stride(0), width, call.lengths, scores, scores.stride(0), lengths, offsets),
-        *(*facts, call.first_token, call.cache_slots, k),
-        TREES=tokens is not None and tokens.shape.trees,
-        BLOCK=_BLOCK,
-    )
-    picks = library.top_k_ragged_transform(
-        scores, offsets, lengths, k, deterministic=True, tie_break=_LOWER_POSITION, dsa_graph_safe=True
-    )
-    _compact[(len(call.out),)](picks, rows, k, scores, scores.stride(0), call.out, call.out.stride(0), K=_MOST_PICKS)
-
-
-@launchable("scores_out", "out_stride")
-def _clean(
-    scores: tl.tensor,
-    stride: tl.int64,
-    width: tl.int32,
-    lengths: tl.tensor,
-    scores_out: tl.tensor,
-    out_stride: tl.int64,
-    lengths_out: tl.tensor,
-    offsets_out: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
-    first_token: tl.int32,
-    cache_slots: tl.int32,
-    k: tl.int32,
-    TREES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program takes a share of one row's blocks."""
-    row = tl.program_id(0).to(tl.int64)
-    length, token = tl.minimum(tl.maximum(tl.load(lengths + row), 0), width), first_token + row
-    readable = length
-    if slots is not None:
-        length = tl.where(visibility.is_live(tl.load(slots + token), cache_slots), length, 0)
-        readable = tl.where(tl.load(positions + token) < k, 0, length)
-    if tl.program_id(1) == 0:
-        tl.store(lengths_out + row, length)
-        tl.store(offsets_out + row, 0)
-    for start in range(tl.program_id(1) * BLOCK, length, tl.num_programs(1) * BLOCK):
-        position = start + tl.arange(0, BLOCK)
-        values = tl.load(scores + row * stride + position, position < readable, 0.0)
-        allowed = values == values
-        if TREES:
-            allowed &= visibility.on_branch(position, tl.load(prefixes + token), tl.load(ancestors + token))
-        values = tl.where(values.to(tl.int32, bitcast=True) << 1 == 0, 0.0, values)
-        tl.store(scores_out + row * out_stride + position, tl.where(allowed, values, float("-inf")), position < length)
-
-
-@launchable()
-def _compact(
-    picks: tl.tensor,
-    rows: tl.int32,
-    k: tl.int32,
-    scores: tl.tensor,
-    scores_stride: tl.int64,
-    out: tl.tensor,
-    out_stride: tl.int64,
-    K: tl.constexpr,
-) -> None:
-    """A program takes one row of ascending picks."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, K)
-    position = tl.load(picks + row * k + column, (row < rows) & (column < k), -1)
-    kept = tl.load(scores + row * scores_stride + position, position >= 0, float("-inf")) > float("-inf")
-    tl.store(out + row * out_stride + tl.cumsum(kept.to(tl.int32), 0) - 1, position, kept)
-    tl.store(out + row * out_stride + column, -1, (column >= tl.sum(kept.to(tl.int32))) & (column < k))
+    enough = problem.target.shared_memory >= _SHARED_BYTES
+    return topk.objections(problem) + vendor.unmet([(enough, f"needs {_SHARED_BYTES >> 10} KiB of shared memory")])

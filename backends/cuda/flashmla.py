@@ -20,7 +20,7 @@ from ...kernels import visibility
 from ...kernels.launch import blocks, launchable
 from ...ops import AttendCall, Kernel, Kernels, Problem
 from ...target import Target
-from . import vendor
+from ..shared import vendor
 
 _NOPE, _ROPE = 512, 64
 _HEAD_TILE, _PICK_TILE = 64, 128

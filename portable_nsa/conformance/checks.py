@@ -12,6 +12,7 @@ from ..errors import UnsupportedError
 from .case import Mismatch
 
 ATTENTION_TOLERANCE = 1e-2  # of a token's output, as relative L2 error
+FP8_ATTENTION_TOLERANCE = 5e-2  # the same for a kernel that computes in fp8, given the queries as it rounds them
 LSE_TOLERANCE = 1e-2  # on the logarithm, which is 1% of the softmax's denominator
 SCORE_TOLERANCE = 1e-3  # of a row's largest absolute score, on either side of the cut
 
@@ -38,19 +39,19 @@ def same_bits(what: str, got: Tensor, expected: Tensor) -> None:
     _report(what, got.view(bits) != expected.view(bits), got, expected)
 
 
-def attention(got: Tensor, expected: Tensor) -> None:
-    """Each token is within ATTENTION_TOLERANCE, so one whose output should be zero must be exactly that."""
+def attention(got: Tensor, expected: Tensor, tolerance: float = ATTENTION_TOLERANCE) -> None:
+    """Each token is within the tolerance, so one whose output should be zero must be exactly that."""
     _same_shape("out", got, expected)
     errors = (got.double() - expected).flatten(1)
     sizes = expected.flatten(1).norm(dim=1)
-    if (token := first(~(errors.norm(dim=1) <= ATTENTION_TOLERANCE * sizes))) is None:
+    if (token := first(~(errors.norm(dim=1) <= tolerance * sizes))) is None:
         return
-    typical = ATTENTION_TOLERANCE * sizes[token] / errors.shape[1] ** 0.5
+    typical = tolerance * sizes[token] / errors.shape[1] ** 0.5
     at = token + (first(~(errors[token].abs() <= typical).view(got.shape[1:])) or (0, 0))
     error = (errors[token].norm() / sizes[token]).item()
     raise Mismatch(
         f"out{list(at)}: got {got[at].item():.6g}, expected {expected[at].item():.6g}; token {token[0]} has a "
-        f"relative L2 error of {error:.3g}, and the limit is {ATTENTION_TOLERANCE}"
+        f"relative L2 error of {error:.3g}, and the limit is {tolerance}"
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..plan import Plan
+from ..selfcheck import rounded_to_fp8
 from . import checks, oracle
 from .facts import Facts
 from .pool import Pool
@@ -120,8 +121,11 @@ class Scene:
         self, step: Step, q: Tensor, picks: Tensor, out: Tensor, lse: Tensor | None = None, sink: Tensor | None = None
     ) -> None:
         picks = torch.nn.functional.pad(picks[: len(q)], (0, 0, 0, max(0, len(q) - len(picks))), value=-1)
+        tolerance = checks.ATTENTION_TOLERANCE
+        if self.subject.rounds_queries:
+            q, tolerance = rounded_to_fp8(q, self.cache._layout.fp8), checks.FP8_ATTENTION_TOLERANCE
         expected, expected_lse = oracle.attention(self.pool, self.facts(step, len(q)), q, picks, sink)
-        checks.attention(out, expected)
+        checks.attention(out, expected, tolerance)
         if lse is not None:
             checks.lse(lse, expected_lse)
 

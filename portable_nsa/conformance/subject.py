@@ -31,6 +31,13 @@ class Subject:
     generator: torch.Generator
     graph: bool
 
+    @property
+    def rounds_queries(self) -> bool:
+        """Whether the provider named for `attend` declares that it computes in fp8."""
+        provider = dispatch.find(self.kernels["attend"])
+        kernels = dispatch.load(provider, target.of(self.device)) if provider else {}
+        return not isinstance(kernels, str) and "attend" in kernels and kernels["attend"].rounds_queries
+
     def attention(self, config: Config, **options: Any) -> SparseAttention:
         return SparseAttention(config, device=self.device, kernels=self.kernels, **options)
 

@@ -3,8 +3,11 @@
 import contextlib
 import faulthandler
 import os
+import multiprocessing
+import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -37,6 +40,7 @@ def serve(connection: Connection, device: torch.device, fenced: bool) -> None:
     """Sends None once it is ready, and then a Reply for each Task."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner decides what an interrupt ends
     faulthandler.enable()
+    threading.Thread(target=_end_with_runner, daemon=True).start()
     os.environ[SELF_CHECK_VARIABLE] = "0"  # a wrong kernel must fail its cases, not step aside from them
     torch.set_num_threads(1)  # the cores go to processes, and idle threads would spin on a busy machine
     if device.type == "cuda":
@@ -77,6 +81,13 @@ def objections(refusal: UnsupportedError) -> str:
     _, *reasons = str(refusal).splitlines() or [""]
     reasons = [reason.strip() for reason in reasons if not reason.endswith("rules it out")]
     return "; ".join(reasons) or str(refusal)
+
+
+def _end_with_runner() -> None:
+    """If the runner is killed, a worker that hangs would otherwise hold the card for good."""
+    if runner := multiprocessing.parent_process():
+        runner.join()
+        os._exit(1)
 
 
 def _survived(case: Case, device: torch.device) -> bool:

@@ -1,8 +1,8 @@
-"""What the adapters of vendor libraries share."""
+"""Finding a library, and stating what it needs."""
 
 import importlib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from ...errors import UnsupportedError
@@ -22,3 +22,7 @@ def unmet(needs: Iterable[tuple[bool, str]]) -> list[str]:
 
 def never(problem: Problem) -> bool:
     return False
+
+
+def chunks(count: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))

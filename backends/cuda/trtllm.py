@@ -1,0 +1,71 @@
+"""TensorRT-LLM's sparse attention on Blackwell, through FlashInfer. Each token goes in as a request of its own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...errors import UnsupportedError
+from ...kernels.launch import blocks, padded
+from ...ops import AttendCall, Kernel, Kernels, Problem
+from ...target import Target
+from ..shared import attend as shared
+from ..shared import vendor
+
+_PAGES = (64, 32)
+_PICK_MULTIPLE = 4
+_MOST_TOKENS = 4096  # in one call, which copies their queries and outputs
+_WORKSPACE_BYTES = 128 << 20  # the size that its source calls typical; it does not check the scratch that it takes
+_QK_NOPE_DIM = 128  # a required argument that this path ignores
+
+
+class Adapter(NamedTuple):
+    fp8_queries: bool
+
+    def load(self, target: Target) -> Kernels:
+        vendor.library("flashinfer")
+        decode = vendor.library("flashinfer.mla").trtllm_batch_decode_with_kv_cache_mla
+        # Before that argument its semaphores lay in the workspace, which had to be zeroed and kept between calls.
+        if "multi_ctas_kv_counter_buffer" not in inspect.signature(decode).parameters:
+            raise UnsupportedError("needs FlashInfer 0.6.18 or later")
+        run, objections = functools.partial(attend, decode, target.units), self.objections
+        return {"attend": Kernel(run, objections, vendor.never, rounds_queries=self.fp8_queries)}
+
+    def objections(self, problem: Problem) -> list[str]:
+        assert problem.cache is not None
+        whole_pages = problem.cache.page_size % min(_PAGES) == 0, f"needs a page_size divisible by {min(_PAGES)}"
+        return shared.objections(self.fp8_queries, problem) + vendor.unmet([whole_pages])
+
+
+BF16, FP8 = Adapter(fp8_queries=False), Adapter(fp8_queries=True)
+
+
+def attend(decode: Callable[..., Any], units: int, call: AttendCall) -> None:
+    page = next(size for size in _PAGES if call.cache.page_size % size == 0)
+    pages = shared.rows(call).view(-1, 1, page, shared.NOPE + shared.ROPE)
+    heads, width = padded(call.out.shape[1], 8), blocks(call.picks.shape[1], _PICK_MULTIPLE) * _PICK_MULTIPLE
+    workspace = call.picks.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+    for which in vendor.chunks(call.limit, _MOST_TOKENS):
+        q = shared.queries(call, which, heads, pages.dtype)
+        slots, out = call.picks.new_full((len(q), 1, width), -1), call.out.new_empty((len(q), heads, shared.NOPE))
+        counts = shared.list_slots(call, which, slots, torch.arange(0, slots.numel(), width, device=q.device))
+        semaphores = call.picks.new_zeros(blocks(max(len(q) * heads, units), 8) * 8)
+        decode(
+            query=q.unsqueeze(1),
+            kv_cache=pages,
+            workspace_buffer=workspace,
+            qk_nope_head_dim=_QK_NOPE_DIM,
+            kv_lora_rank=shared.NOPE,
+            qk_rope_head_dim=shared.ROPE,
+            block_tables=slots,
+            seq_lens=counts.clamp(min=1),
+            max_seq_len=width,
+            sparse_mla_top_k=width,
+            out=out.unsqueeze(1),
+            bmm1_scale=call.scale,
+            backend="trtllm-gen",
+            multi_ctas_kv_counter_buffer=semaphores.view(torch.uint8),
+        )
+        shared.deliver(call, which, out, counts)

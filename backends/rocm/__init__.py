@@ -1,0 +1,1 @@
+"""Launch settings and vendor adapters for AMD GPUs."""

@@ -1,0 +1,1 @@
+"""What the adapters of vendor libraries share, whichever GPU they serve."""
