@@ -1,0 +1,140 @@
+"""Launches a kernel: lays out its arguments, starts its waves, and follows their branches."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from triton.compiler import CompiledKernel
+
+from . import lanes, packed, scalar, transfers, vector  # noqa: F401 - they fill the table
+from .assembly import EXEC, VCC, Instruction, Operand, Program, parse
+from .faults import Hang, MemoryFault, UnknownInstruction
+from .memory import GlobalMemory, Private
+from .table import DEFINITIONS
+from .wave import LANE, LANES, U32, U64, Wave
+
+MOST_BLOCKS = 200_000  # that one wave may execute
+_GROUPS_AT_ONCE = 32
+_SCALARS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
+_BRANCHES = {
+    "s_branch": lambda wave: wave.running,
+    "s_cbranch_scc0": lambda wave: ~wave.scc,
+    "s_cbranch_scc1": lambda wave: wave.scc,
+    "s_cbranch_vccz": lambda wave: wave.read(VCC, U64) == 0,
+    "s_cbranch_vccnz": lambda wave: wave.read(VCC, U64) != 0,
+    "s_cbranch_execz": lambda wave: wave.read(EXEC, U64) == 0,
+    "s_cbranch_execnz": lambda wave: wave.read(EXEC, U64) != 0,
+}
+_CONTROL = {*_BRANCHES, "s_barrier", "s_endpgm"}
+
+
+class _Block(NamedTuple):
+    """Instructions that are always executed together."""
+
+    body: list[Instruction]
+    ending: Instruction | None  # a branch, a barrier or the program's end
+    stop: int
+
+
+def launch(kernel: CompiledKernel, grid: Sequence[int], arguments: Sequence[Any], assembly: str | None = None) -> None:
+    """`arguments` are the kernel's own, constants included. `assembly` replaces its code."""
+    program, blocks = _load(assembly or kernel.asm["amdgcn"])
+    memory, metadata = GlobalMemory(), kernel.metadata
+    segment = memory.map("the arguments", _argument_segment(kernel, program, grid, arguments, memory))
+    workgroups = (ids[::-1] for ids in itertools.product(*map(range, reversed(grid))))
+    with np.errstate(all="ignore"):
+        while ids := list(itertools.islice(workgroups, _GROUPS_AT_ONCE)):
+            lds, turns = Private("LDS", len(ids), metadata.shared), []
+            for number in range(metadata.num_warps):
+                scratch = program.directives["private_segment_fixed_size"]
+                wave = Wave(metadata.target.arch, len(ids), memory, lds, scratch)
+                _start(wave, program, segment, np.array(ids, U32), number)
+                turns.append(_turns(wave, program, blocks, kernel.name))
+            for _ in itertools.zip_longest(*turns):
+                pass
+
+
+@functools.lru_cache(maxsize=64)
+def _load(assembly: str) -> tuple[Program, dict[int, _Block]]:
+    program = parse(assembly)
+    code = program.instructions
+    unknown = {
+        step.opcode: step.text
+        for step in code
+        if step.opcode not in _CONTROL
+        and not (step.opcode in DEFINITIONS and step.modifiers.keys() <= DEFINITIONS[step.opcode].modifiers)
+    }
+    if unknown:
+        raise UnknownInstruction("\n".join(unknown.values()))
+    after_control = (index + 1 for index, step in enumerate(code) if step.opcode in _CONTROL)
+    blocks = {}
+    for start, stop in itertools.pairwise(sorted({0, *program.labels.values(), *after_control, len(code)})):
+        ending = code[stop - 1] if code[stop - 1].opcode in _CONTROL else None
+        blocks[start] = _Block(code[start : stop - (ending is not None)], ending, stop)
+    return program, blocks
+
+
+def _argument_segment(
+    kernel: CompiledKernel, program: Program, grid: Sequence[int], arguments: Sequence[Any], memory: GlobalMemory
+) -> np.ndarray:
+    given = []
+    for (name, kind), value in zip(kernel.src.signature.items(), arguments, strict=False):
+        if isinstance(value, torch.Tensor):
+            given.append(struct.pack("Q", memory.map_tensor(f"'{name}'", value)))
+        elif kind != "constexpr":
+            given.append(struct.pack(_SCALARS[kind], value))
+    hidden = {f"hidden_block_count_{axis}": size for axis, size in zip("xyz", grid, strict=True)}
+    hidden |= {"hidden_group_size_x": kernel.metadata.num_warps * LANES, "hidden_group_size_y": 1}
+    hidden |= {"hidden_group_size_z": 1}
+    segment = bytearray(program.directives["kernarg_size"] + 64)  # loads are rounded up to whole lines
+    for (offset, size, kind), value in itertools.zip_longest(program.arguments, given):
+        value = value or hidden.get(kind, 0).to_bytes(size, "little")
+        assert len(value) == size, f"an argument of {len(value)} bytes where {kernel.name} takes {size}"
+        segment[offset : offset + size] = value
+    return np.frombuffer(segment, np.uint8)
+
+
+def _start(wave: Wave, program: Program, segment: int, ids: np.ndarray, number: int) -> None:
+    """Sets the registers that the hardware sets. The code's own first lines load the arguments that it may preload."""
+    directives = program.directives
+    before = 2 * (directives["user_sgpr_dispatch_ptr"] + directives["user_sgpr_queue_ptr"])
+    wave.write(Operand("scalar", before, 2), np.full((1, 1), segment, U64))
+    wanted = [axis for axis, name in enumerate("xyz") if directives[f"system_sgpr_workgroup_id_{name}"]]
+    for register, axis in enumerate(wanted, directives["user_sgpr_count"]):
+        wave.scalars[register, :, 0] = ids[:, axis]
+    wave.vectors[0] = number * LANES + LANE
+
+
+def _turns(wave: Wave, program: Program, blocks: dict[int, _Block], name: str) -> Iterator[None]:
+    """Runs a wave, and yields each time that it has reached a barrier in every group where it has not ended."""
+    places = np.zeros(len(wave.scc), int)
+    alive = np.ones(len(places), bool)
+    ready = alive.copy()
+    for _ in range(MOST_BLOCKS):
+        # The groups that are furthest behind go first, so that those which a branch has parted meet again.
+        place = places[ready].min()
+        running, block = ready & (places == place), blocks[place]
+        wave.run_only(running)
+        for step in block.body:
+            try:
+                DEFINITIONS[step.opcode].execute(wave, step)
+            except (MemoryFault, UnknownInstruction) as fault:
+                raise type(fault)(f"{name}: {step.text}: {fault}") from None
+        places[running] = block.stop
+        if block.ending and block.ending.opcode in _BRANCHES:
+            taken = running & _BRANCHES[block.ending.opcode](wave)[:, 0]
+            places[taken] = program.labels[block.ending.operands[0].value]
+        elif block.ending:
+            ready &= ~running
+            if block.ending.opcode == "s_endpgm":
+                alive &= ~running
+        if not alive.any():
+            return
+        if not ready.any():
+            yield
+            ready = alive.copy()
+    raise Hang(f"{name} has not ended after {MOST_BLOCKS} blocks of instructions")
