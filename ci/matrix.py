@@ -1,6 +1,7 @@
 """Runs the targets of ci/targets.toml that this machine can, or merges reports, and prints one table."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -111,4 +112,5 @@ def _show(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job stops its target too
     sys.exit(main())

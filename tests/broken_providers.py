@@ -20,6 +20,7 @@ from portable_nsa.reference.plan import plan
 from portable_nsa.reference.score import score
 from portable_nsa.reference.store import store
 from portable_nsa.reference.topk import topk
+from portable_nsa.selfcheck import rounded_to_fp8
 
 BROKEN = {}
 
@@ -314,6 +315,11 @@ def commits_backwards(call):
         commit(call._replace(path=call.path.masked_fill(torch.arange(call.path.shape[1]).to(call.path) != place, -1)))
 
 
+def _attend_in_fp8(call):
+    nope, rope = (rounded_to_fp8(part, call.cache._layout.fp8) for part in (call.q_nope, call.q_rope))
+    attend(call._replace(q_nope=nope, q_rope=rope))
+
+
 def _topk_but_when_k_is_77(act):
     return provider("topk", lambda call: act() if call.out.shape[1] == 77 else topk(call))
 
@@ -321,6 +327,8 @@ def _topk_but_when_k_is_77(act):
 # These try the runner, not the cases.
 segfaults = _topk_but_when_k_is_77(lambda: os.kill(os.getpid(), signal.SIGSEGV))
 exits = _topk_but_when_k_is_77(lambda: os._exit(0))
-hangs = _topk_but_when_k_is_77(lambda: time.sleep(600))
+hangs = _topk_but_when_k_is_77(lambda: print("hanging", flush=True) or time.sleep(600))
 raises = _topk_but_when_k_is_77(lambda: {}["\x1b[31mno such key"])
+declares_fp8 = provider("attend", _attend_in_fp8, rounds_queries=True)
+hides_fp8 = provider("attend", _attend_in_fp8)
 objects = provider("topk", topk, objections=lambda problem: ["needs an even k"] if problem.width % 2 else [])

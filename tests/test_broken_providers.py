@@ -6,6 +6,7 @@ from broken_providers import BROKEN
 from portable_nsa.conformance.case import Mismatch, Size
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.subject import execute
+from portable_nsa.conformance.worker import judge
 
 # The case that is there for each fault. All are in the quick level, but for the one that needs a cache of 2 GiB.
 CAUGHT_BY = {
@@ -62,6 +63,13 @@ def test_fault_is_caught(fault, device):
     assert case.size is Size.SMALL or fault == "page_offset_in_32_bits"
     with pytest.raises(Mismatch):
         execute(case, device, f"module:broken_providers:{fault}")
+
+
+def test_attention_in_fp8_passes_only_if_declared_and_the_result_says_so(device):
+    names = "declares_fp8", "hides_fp8"
+    declared, hidden = (judge(CASES["attend/decode"], device, f"module:broken_providers:{name}") for name in names)
+    assert (declared.status, declared.message) == ("passed", "within 5%, the tolerance for attention in fp8")
+    assert (hidden.status, hidden.message[-17:]) == ("failed", "the limit is 0.01")
 
 
 @pytest.mark.parametrize(

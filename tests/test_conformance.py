@@ -33,7 +33,8 @@ def pairs():
 
 
 @pytest.mark.parametrize(("provider", "case"), list(pairs()))
-def test_case(provider, case, device):
+def test_case(provider, case, device, monkeypatch):
+    monkeypatch.setenv(dispatch.SELF_CHECK_VARIABLE, "0")  # a wrong kernel must fail here, not step aside
     try:
         execute(case, device, provider, fenced=FENCED)
     except NotRun as missing:

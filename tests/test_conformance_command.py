@@ -107,26 +107,30 @@ def test_the_documented_provider_passes_by_module_and_by_entry_point(tmp_path, d
     assert report.environment["sorted-topk"] == "1.2"
 
 
-def test_an_interrupt_keeps_the_results_so_far(tmp_path):
-    words = (
-        "--device",
-        "cpu",
-        "--kernels",
-        "module:broken_providers:raises,module:broken_providers:hangs",
-        "--jobs",
-        "1",
-    )
+def signalled_while_hanging(folder, number):
+    """The exit status, once the worker, which shares the command's output, has closed it too."""
+    kernels = "module:broken_providers:raises,module:broken_providers:hangs"
+    words = "--device", "cpu", "--kernels", kernels, "--jobs", "1", "-k", "topk/k-77", "--json", "report.json"
     with subprocess.Popen(
-        [*COMMAND, *words, "-k", "topk/k-77", "--json", "report.json"],
-        cwd=tmp_path,
+        [*COMMAND, *words],
+        cwd=folder,
         env=ENVIRONMENT,
         stdout=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
-        next(line for line in process.stdout if line.startswith("FAILED"))
-        process.send_signal(signal.SIGINT)
-        assert process.wait(30) == 130
+        next(line for line in process.stdout if line.startswith("hanging"))
+        process.send_signal(number)
+        process.communicate(timeout=60)
+        return process.returncode
+
+
+def test_a_worker_that_hangs_does_not_outlive_a_killed_run(tmp_path):
+    assert signalled_while_hanging(tmp_path, signal.SIGKILL) == -signal.SIGKILL
+
+
+def test_an_interrupt_keeps_the_results_so_far(tmp_path):
+    assert signalled_while_hanging(tmp_path, signal.SIGINT) == 130
     report = Report.read(tmp_path / "report.json")
     assert (report.error, [result.status for result in report.results]) == ("interrupted", ["failed", "not run"])
 

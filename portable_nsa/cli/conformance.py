@@ -165,7 +165,8 @@ def _summary(report: Report, names: list[str]) -> str:
     for name in names:
         results = [result for result in report.results if result.kernels == name]
         lines.append(f"{name}: {tally(results)}")
-        reasons = Counter((result.status, " ".join(result.message.split())) for result in results if not result.ran)
+        noted = (result for result in results if result.message and result.status is not Status.FAILED)
+        reasons = Counter((result.status, " ".join(result.message.split())) for result in noted)
         lines += [f"  {count:>4} {status}: {reason}" for (status, reason), count in reasons.most_common()]
     return "\n".join([*lines, f"{tally(report.results)}, in {report.seconds:.0f} s"])
 

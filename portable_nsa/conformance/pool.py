@@ -105,6 +105,10 @@ class Pool:
             return keys.view(self.setup.dtype).float()
         return self._widen(keys[:, :-4]) * keys.view(torch.float32)[:, -1:]
 
+    def rounded(self, values: Tensor) -> Tensor:
+        """The nearest fp8 values, in the dtype that they came in."""
+        return self._widen(self._cast(values).view(torch.uint8)).to(values.dtype)
+
     def _place(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         return slots.long() // self.setup.page_size - self.setup.first_page, slots.long() % self.setup.page_size
 

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..plan import Plan
-from ..selfcheck import rounded_to_fp8
 from . import checks, oracle
 from .facts import Facts
 from .pool import Pool
 from .spec import Setup, Step
-from .subject import Subject
+from .subject import Subject, rounds_queries
 
 _DISTINCT_LATENTS = 4099  # a longer history draws its latent rows from this many
 # Factors on the latent rows and on the queries. The extremes leave fp16's range while the logits stay ordinary.
@@ -122,8 +121,8 @@ class Scene:
     ) -> None:
         picks = torch.nn.functional.pad(picks[: len(q)], (0, 0, 0, max(0, len(q) - len(picks))), value=-1)
         tolerance = checks.ATTENTION_TOLERANCE
-        if self.subject.rounds_queries:
-            q, tolerance = rounded_to_fp8(q, self.cache._layout.fp8), checks.FP8_ATTENTION_TOLERANCE
+        if rounds_queries(self.subject.kernels["attend"], self.subject.device):
+            q, tolerance = self.pool.rounded(q), checks.FP8_ATTENTION_TOLERANCE
         expected, expected_lse = oracle.attention(self.pool, self.facts(step, len(q)), q, picks, sink)
         checks.attention(out, expected, tolerance)
         if lse is not None:

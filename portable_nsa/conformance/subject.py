@@ -31,13 +31,6 @@ class Subject:
     generator: torch.Generator
     graph: bool
 
-    @property
-    def rounds_queries(self) -> bool:
-        """Whether the provider named for `attend` declares that it computes in fp8."""
-        provider = dispatch.find(self.kernels["attend"])
-        kernels = dispatch.load(provider, target.of(self.device)) if provider else {}
-        return not isinstance(kernels, str) and "attend" in kernels and kernels["attend"].rounds_queries
-
     def attention(self, config: Config, **options: Any) -> SparseAttention:
         return SparseAttention(config, device=self.device, kernels=self.kernels, **options)
 
@@ -109,6 +102,13 @@ def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: boo
         with guards:
             case.check(subject)
         guards.check()
+
+
+def rounds_queries(name: str, device: torch.device) -> bool:
+    """Whether this provider declares that its `attend` computes in fp8."""
+    provider = dispatch.find(name)
+    kernels = dispatch.load(provider, target.of(device)) if provider else {}
+    return not isinstance(kernels, str) and "attend" in kernels and kernels["attend"].rounds_queries
 
 
 def _assign(case: Case, device: torch.device, kernels: str) -> dict[str, str]:

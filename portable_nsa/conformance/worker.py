@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import os
 import multiprocessing
 import os
 import signal
@@ -19,8 +18,9 @@ from ..dispatch import SELF_CHECK_VARIABLE
 from ..errors import UnsupportedError
 from .case import Case, Mismatch, NotRun, Size
 from .cases import CASES
+from .checks import FP8_ATTENTION_TOLERANCE
 from .report import Result, Status
-from .subject import execute
+from .subject import execute, rounds_queries
 
 _TRACE_FRAMES = 6
 
@@ -61,6 +61,8 @@ def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -
     start, status, message = time.perf_counter(), Status.PASSED, ""
     try:
         execute(case, device, kernels, fenced=fenced)
+        if "attend" in case.operations and rounds_queries(kernels, device):
+            message = f"within {FP8_ATTENTION_TOLERANCE:.0%}, the tolerance for attention in fp8"
     except Mismatch as mismatch:
         status, message = Status.FAILED, str(mismatch)
     except NotRun as missing:

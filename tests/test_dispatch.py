@@ -1,0 +1,136 @@
+"""Dispatch: the order of providers, exact architectures, objections, and what `explain` says."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+from portable_nsa import dispatch, target
+from portable_nsa.dispatch import Provider
+from portable_nsa.ops import Kernel, Problem
+from portable_nsa.target import Target
+
+CONFIG = nsa.Config.preset("glm-5", tp=8)
+
+
+def card(arch):
+    return Target("rocm" if arch.startswith("gfx") else "cuda", arch, 100, 99 << 10)
+
+
+def layer():
+    attn = nsa.SparseAttention(CONFIG, device="cpu")
+    batch = nsa.Batch.verify(torch.zeros(2, 64, dtype=torch.int32), [5, 9], 3, parents=[-1, 0, 0])
+    return attn, attn.plan(batch), nsa.Cache.allocate(CONFIG, 1, device="cpu")
+
+
+def unloadable(_):
+    raise OSError("libvendor.so: not found")
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Chooses a top-k kernel among made-up providers."""
+
+    def serving(**options):
+        return lambda _: {"topk": Kernel(print, **options)}
+
+    made_up = {
+        "missing": (unloadable, False, ()),
+        "malformed": (lambda _: {"top_k": print}, False, ()),
+        "vendor": (serving(objections=lambda problem: ["needs k 2048"] * (problem.width != 2048)), False, ("sm_100",)),
+        "wide": (serving(preferred=lambda problem: problem.width > 100), True, ("cuda",)),
+        "general": (serving(objections=lambda problem: ["needs k above 1"] * (problem.width == 1)), True, ()),
+        "reference": (serving(), False, ()),
+    }
+    for name, (load, _, _) in made_up.items():
+        monkeypatch.setitem(sys.modules, f"made_up_{name}", SimpleNamespace(load=load))
+    providers = [Provider(name, f"made_up_{name}", *traits) for name, (_, *traits) in made_up.items()]
+    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
+    monkeypatch.setattr(dispatch, "_PROVEN", ("cpu", "sm_100", "sm_120", "gfx950"))  # so that none is self-checked
+    monkeypatch.setattr(dispatch, "choose", dispatch.choose.__wrapped__)
+    monkeypatch.setattr(dispatch, "load", dispatch.load.__wrapped__)
+
+    def choose(arch, kernels, k):
+        problem = Problem(target.CPU if arch == "cpu" else card(arch), width=k)
+        return dispatch.choose("topk", dispatch.normalise(kernels), problem)[0]
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("arch", "kernels", "k", "chosen"),
+    [
+        ("sm_100", "auto", 2048, "vendor"),
+        ("sm_120", "auto", 2048, "wide"),
+        ("gfx950", "auto", 2048, "general"),
+        ("sm_100", "auto", 512, "wide"),
+        ("sm_100", "auto", 64, "general"),
+        ("sm_100", "auto", 1, "wide"),
+        ("sm_100", "native", 2048, "wide"),
+        ("sm_100", "reference", 2048, "reference"),
+        ("sm_100", {"topk": "general"}, 2048, "general"),
+        ("sm_100", {"attend": "general"}, 2048, "vendor"),
+        ("cpu", "auto", 2048, "reference"),
+    ],
+)
+def test_the_first_allowed_provider_without_an_objection_serves(choose, arch, kernels, k, chosen):
+    assert choose(arch, kernels, k) == chosen
+
+
+def test_a_gpu_never_drops_to_the_reference_and_hears_every_reason(choose):
+    with pytest.raises(nsa.UnsupportedError) as refusal:
+        choose("gfx950", "auto", 1)
+    heading, missing, malformed, *others = str(refusal.value).splitlines()
+    assert heading == "no kernel serves 'topk' on gfx950 with kernels='auto':"
+    assert missing == "  missing: OSError: libvendor.so: not found"
+    assert malformed.startswith("  malformed: load must return a dict of Kernel by operation")
+    assert others == [
+        "  vendor: serves sm_100, not gfx950",
+        "  wide: serves cuda, not gfx950",
+        "  general: needs k above 1",
+        "  reference: a GPU uses it only when asked",
+    ]
+
+
+def test_a_forced_choice_never_falls_back(choose):
+    with pytest.raises(nsa.UnsupportedError, match="vendor: needs k 2048"):
+        choose("sm_100", "vendor", 512)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120", "sm_130", "gfx90a"])
+def test_a_gpu_without_kernels_of_its_own_gets_the_shared_ones(arch, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv(dispatch.SELF_CHECK_VARIABLE, "0")  # the card is not here
+    attn, plan, cache = layer()
+    for operation, problem in attn._problems(plan, cache).items():
+        chosen = dispatch.choose(operation, dispatch.normalise("native"), problem._replace(target=card(arch)))[0]
+        assert chosen in ("portable", card(arch).vendor), operation
+
+
+@pytest.mark.parametrize(
+    ("hip", "properties", "arch", "fp8"),
+    [
+        (None, {"major": 12, "minor": 0}, "sm_120", torch.float8_e4m3fn),
+        (None, {"major": 10, "minor": 0}, "sm_100", torch.float8_e4m3fn),
+        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, "gfx942", torch.float8_e4m3fnuz),
+        ("7.0", {"gcnArchName": "gfx950:sramecc+:xnack-"}, "gfx950", torch.float8_e4m3fn),
+    ],
+)
+def test_the_architecture_is_exact_and_decides_the_fp8_flavour(monkeypatch, hip, properties, arch, fp8):
+    found = SimpleNamespace(multi_processor_count=100, shared_memory_per_block=1 << 16, **properties)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(target, "_gpu", target._gpu.__wrapped__)
+    device = target.of(torch.device("cuda", 0))
+    assert (device.arch, device.fp8) == (arch, fp8)
+
+
+def test_explain_gives_each_operations_provider_and_a_reason_for_every_other():
+    attn, plan, cache = layer()
+    lines = attn.explain(plan, cache).splitlines()
+    operations = ["plan", "store", "score", "topk", "attend", "commit"]
+    assert [line for line in lines if not line.startswith("  not ")] == [f"{name}: reference" for name in operations]
+    assert len(lines) == len(operations) * len(dispatch.PROVIDERS)
+    assert "  not portable: a CPU uses the reference unless asked otherwise" in lines
