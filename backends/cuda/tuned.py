@@ -1,9 +1,13 @@
-"""The shared Triton kernels with launch settings for NVIDIA GPUs."""
+"""The shared Triton kernels with launch settings for NVIDIA GPUs.
+
+Hopper's were timed on an H100. The others are chosen from the compiled code: they fit the shared memory, and on sm_100
+they reach tcgen05 and spill nothing.
+"""
 
 import torch
 
 from ...kernels import provider
-from ...kernels.settings import Settings
+from ...kernels.settings import Settings, Tiling
 from ...ops import Kernels
 from ...target import Target
 
@@ -13,5 +17,38 @@ def load(target: Target) -> Kernels:
 
 
 def settings(target: Target) -> Settings:
-    has_fp8 = int(target.arch.removeprefix("sm_")) >= 89
-    return Settings(target.units, native_fp8=torch.float8_e4m3fn if has_fp8 else None)
+    capability = int(target.arch.removeprefix("sm_"))
+    native = torch.float8_e4m3fn if capability >= 89 else None
+    if capability == 90:
+        return Settings(target.units, native, score=_score_hopper, topk=_topk, attend=_attend_hopper)
+    if capability // 10 == 10:
+        return Settings(target.units, native, score=_score_blackwell, topk=_topk, attend=_attend_blackwell)
+    return Settings(target.units, native, attend=_attend_mma)
+
+
+def _topk(crowded: bool) -> Tiling:
+    return Tiling(keys=4096, warps=8, stages=1, occupancy=4) if crowded else Tiling(8192, 8, stages=1, occupancy=1)
+
+
+def _score_hopper(columns: int, key_bytes: int) -> Tiling:
+    return Tiling(keys=128 if columns <= 128 and key_bytes <= 128 else 64, warps=4, stages=2, occupancy=2)
+
+
+def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
+    return Tiling(keys=128, warps=4 if columns <= 64 else 8, stages=2, occupancy=2 if columns <= 64 else 1)
+
+
+def _attend_mma(heads: int, latent_format: str) -> tuple[int, Tiling]:
+    """Where a program may have as little as 99 KiB of shared memory."""
+    return min(heads, 16), Tiling(keys=32, warps=4, stages=1, occupancy=2)
+
+
+def _attend_hopper(heads: int, latent_format: str) -> tuple[int, Tiling]:
+    if latent_format == "plain":
+        return min(heads, 16), Tiling(keys=64, warps=4, stages=3, occupancy=1)
+    return 8, Tiling(keys=64, warps=4, stages=1, occupancy=2)
+
+
+def _attend_blackwell(heads: int, latent_format: str) -> tuple[int, Tiling]:
+    """tcgen05 takes 64 keys by 16 heads or more."""
+    return 16 if heads <= 16 else 32, Tiling(keys=64, warps=8, stages=1, occupancy=1)

@@ -34,22 +34,21 @@ def settings(target: Target) -> Settings:
         quantise_warps=2,
         score=_score,
         topk=_topk,
-        attend_heads=(16, 32),
         attend=_attend,
     )
 
 
 def _score(columns: int, key_bytes: int) -> Tiling:
-    return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=4, options=_MFMA_16)
+    return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2, options=_MFMA_16)
 
 
 def _topk(crowded: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
-def _attend(heads: int, latent_format: str) -> Tiling:
+def _attend(heads: int, latent_format: str) -> tuple[int, Tiling]:
     # A wave takes over half of a SIMD's 512 registers, so a compute unit holds one program.
-    return Tiling(keys=64, warps=4, stages=1, occupancy=1, options=_MFMA_16)
+    return 16 if heads <= 16 else 32, Tiling(keys=64, warps=4, stages=1, occupancy=1, options=_MFMA_16)
 
 
 def _objections(others: Callable[[Problem], list[str]], fields: tuple[str, ...], problem: Problem) -> list[str]:

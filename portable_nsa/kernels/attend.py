@@ -43,8 +43,8 @@ def attend(settings: Settings, call: AttendCall) -> None:
     tokens, cache, layout, latent = call.tokens, call.cache, call.cache._layout, call.cache._latent
     assert latent is not None and layout.latent_format is not None
     (rows, heads, dim), width, device = call.out.shape, call.picks.shape[1], call.out.device
-    head_block = min(padded(heads, settings.attend_heads[0]), settings.attend_heads[1])
-    head_blocks, tiling = blocks(heads, head_block), settings.attend(head_block, layout.latent_format)
+    head_block, tiling = settings.attend(padded(heads, 8), layout.latent_format)
+    head_blocks = blocks(heads, head_block)
     wanted = 1 if call.batch_invariant else settings.units * tiling.occupancy // (call.limit * head_blocks)
     split = blocks(width, tiling.keys * max(1, min(wanted, MAX_SPLITS, width // _LEAST_SPLIT))) * tiling.keys
     splits = blocks(width, split)
@@ -193,21 +193,12 @@ def _attend(
     peak = tl.full((HEADS,), -3e38, tl.float32)
     totals = tl.zeros((KEYS, HEADS), tl.float32)
     pages = (latent, page_stride, row_stride)
-    if STAGES == 0:
-        upcoming = _fetch(pages, _slots(found, 0, count, KEYS), DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
-        slot = _slots(found, KEYS, count, KEYS)
-    for first in tl.range(0, count, KEYS, num_stages=STAGES if STAGES > 0 else 1):
-        if STAGES == 0:
-            picked, stored, scales, rope = upcoming
-        else:
-            slot = tl.load(found + first + tl.arange(0, KEYS))
-            picked, stored, scales, rope = _fetch(pages, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
+    for first in tl.range(0, count, KEYS, num_stages=STAGES):
+        slot = tl.load(found + first + tl.arange(0, KEYS))
+        picked, stored, scales, rope = _fetch(pages, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
         tiles = ()
         for tile in tl.static_range(TILES):
             tiles += (_operand(stored[tile], FNUZ, NATIVE),)
-        if STAGES == 0:
-            upcoming = _fetch(pages, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
-            slot = _slots(found, first + 2 * KEYS, count, KEYS)
 
         logits, largest = tl.zeros((KEYS, HEADS), tl.float32), tl.full((KEYS,), 2.0**-60, tl.float32)
         if ROPE_DIM > 0:
@@ -264,11 +255,6 @@ def _query(
         factor = (exponent << 23).to(tl.float32, bitcast=True)
         query = (wide * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[None, :]).to(tl.float16)
     return query, factor
-
-
-@triton.jit
-def _slots(found: tl.tensor, first: tl.tensor, count: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return tl.load(found + first + tl.arange(0, KEYS), first < count, -1)
 
 
 @triton.jit

@@ -27,8 +27,7 @@ def load(target: Target) -> Kernels:
             store_tokens=128,
             quantise_rows=1024,
             score=lambda *_: wide,
-            attend_heads=(8, 64),
-            attend=lambda *_: wide,
+            attend=lambda heads, _: (min(heads, 64), wide),
         )
     )
 
@@ -38,7 +37,9 @@ def build(settings: Settings) -> Kernels:
     return {
         "plan": Kernel(functools.partial(plan.plan, settings)),
         "store": Kernel(functools.partial(store.store, settings)),
-        "score": Kernel(functools.partial(score.score, settings), score.objections, packs=True),
+        "score": Kernel(
+            functools.partial(score.score, settings), functools.partial(score.objections, settings), packs=True
+        ),
         "topk": Kernel(functools.partial(topk.topk, settings)),
         "attend": Kernel(functools.partial(attend.attend, settings), attend.objections),
         "accept": accept.KERNEL,

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..cache import Layout
 from ..ops import Problem, ScoreCall, TopkCall
 from ..tokens import SCORE_TILE
 from . import fp8
@@ -24,16 +25,20 @@ _TILE = tl.constexpr(SCORE_TILE)
 _PROBES = tl.constexpr(256)  # in one step of the search for a tile's group
 
 
-def objections(problem: Problem) -> list[str]:
-    config, shape = problem.config, problem.plan
-    assert config is not None and shape is not None
+def objections(settings: Settings, problem: Problem) -> list[str]:
+    config, shape, layout, target = problem.config, problem.plan, problem.cache, problem.target
+    assert config is not None and shape is not None and layout is not None
     found = []
-    if problem.dtype == torch.float32 and problem.cache and problem.cache.index_format == "plain":
+    if problem.dtype == torch.float32 and layout.index_format == "plain":
         found.append("takes plain index keys of bf16 or fp16, not fp32")
     if config.index_heads > MAX_HEADS:
         found.append(f"takes at most {MAX_HEADS} index heads, not {config.index_heads}")
     if config.index_dim > MAX_DIM:
         found.append(f"takes an index_dim of at most {MAX_DIM}, not {config.index_dim}")
+    columns = padded(shape.schedule.group) * padded(config.index_heads, 16)
+    held = columns * _key_bytes(settings, layout, config.index_dim)
+    if target.vendor != "cpu" and held > target.shared_memory:
+        found.append(f"needs {held >> 10} KiB of shared memory for these queries, not {target.shared_memory >> 10}")
     if (needed := 4 * shape.schedule.scratch) > shape.workspace_bytes:
         found.append(f"needs workspace_bytes of {needed} for a table this wide, not {shape.workspace_bytes}")
     return found
@@ -45,9 +50,8 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
     assert index is not None
     plain = layout.index_format == "plain"
     queries, weights = (call.index_q, call.weights) if plain else quantise_queries(settings, call)
-    native = not plain and layout.fp8 == settings.native_fp8
     group, head_columns, width = padded(schedule.group), padded(heads, 16), padded(dim, 32)
-    tiling = settings.score(group * head_columns, width * (1 if native else 2))
+    tiling = settings.score(group * head_columns, _key_bytes(settings, layout, dim))
     scratch = torch.empty(schedule.scratch, dtype=torch.float32, device=call.out.device)
     for pass_index in range(schedule.passes):
         _score[(settings.units * tiling.occupancy,)](
@@ -85,13 +89,22 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
             CACHE_PAGE=cache.page_size,
             FORMAT=layout.index_format,
             FNUZ=layout.fp8 == torch.float8_e4m3fnuz,
-            NATIVE=native,
+            NATIVE=_is_native(settings, layout),
             KEYS=tiling.keys,
             STAGES=tiling.stages,
             num_warps=tiling.warps,
             **tiling.options,
         )
         yield call.packed(scratch, pass_index)
+
+
+def _is_native(settings: Settings, layout: Layout) -> bool:
+    return layout.index_format != "plain" and layout.fp8 == settings.native_fp8
+
+
+def _key_bytes(settings: Settings, layout: Layout, dim: int) -> int:
+    """Of a key or a query, as it enters the matrix product."""
+    return padded(dim, 32) * (1 if _is_native(settings, layout) else 2)
 
 
 @launchable("queries", "token_stride", "head_stride", "index", "page_stride", "row_stride", "scratch")

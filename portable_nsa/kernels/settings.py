@@ -26,8 +26,8 @@ def _topk_tiling(crowded: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
-def _attend_tiling(heads: int, latent_format: str) -> Tiling:
-    return Tiling(keys=32, warps=4, stages=1, occupancy=2)
+def _attend_tiling(heads: int, latent_format: str) -> tuple[int, Tiling]:
+    return 16, Tiling(keys=32, warps=4, stages=1, occupancy=2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,5 +42,5 @@ class Settings:
     quantise_warps: int = 4
     score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
     topk: Callable[[bool], Tiling] = _topk_tiling  # by whether rows outnumber units
-    attend_heads: tuple[int, int] = (16, 16)  # the fewest and the most of one program
-    attend: Callable[[int, str], Tiling] = _attend_tiling  # by a program's heads, and the latent format
+    # From the padded heads and the latent format: the heads of one program, and its tiling.
+    attend: Callable[[int, str], tuple[int, Tiling]] = _attend_tiling
