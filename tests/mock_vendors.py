@@ -83,5 +83,8 @@ LIBRARIES = {
         get_paged_mqa_logits_metadata=lambda *_: None,
         fp8_fp4_paged_mqa_logits=fp8_fp4_paged_mqa_logits,
     ),
-    "flashinfer": types.SimpleNamespace(top_k_ragged_transform=top_k_ragged_transform),
+    "flashinfer": types.SimpleNamespace(
+        top_k_ragged_transform=top_k_ragged_transform,
+        topk=types.SimpleNamespace(gen_topk_module=lambda: types.SimpleNamespace(is_aot=True)),
+    ),
 }

@@ -50,6 +50,7 @@ def libraries(monkeypatch):
     monkeypatch.setattr(dispatch, "PROVIDERS", providers)
     monkeypatch.setattr(target, "CPU", target.CPU._replace(shared_memory=227 << 10))
     monkeypatch.setattr(vendor, "library", installed.__getitem__)
+    monkeypatch.setenv("DG_JIT_USE_NVRTC", "1")  # so that the mock needs no nvcc
     yield installed
     dispatch.load.cache_clear()
     dispatch.choose.cache_clear()
@@ -98,6 +99,21 @@ def test_other_builds_of_flashmla_are_refused(libraries, decode, reason):
     libraries["flash_mla"] = types.SimpleNamespace(flash_mla_with_kvcache=decode, has_legacy=lambda: False)
     with pytest.raises(UnsupportedError, match=reason):
         dispatch.operations("flashmla", target.CPU)
+
+
+@pytest.mark.parametrize(
+    ("provider", "variables", "reason"),
+    [
+        ("deepgemm", {"DG_JIT_USE_NVRTC": "0"}, "there is no /nowhere/bin/nvcc"),
+        ("flashinfer", {}, "there is no /nowhere/bin/nvcc"),
+        ("flashinfer", {"FLASHINFER_DISABLE_JIT": "1"}, "its top-k is not prebuilt"),
+    ],
+)
+def test_a_library_that_cannot_build_its_kernels_is_unusable(libraries, monkeypatch, provider, variables, reason):
+    monkeypatch.setattr(libraries["flashinfer"].topk, "gen_topk_module", lambda: types.SimpleNamespace(is_aot=False))
+    monkeypatch.setattr(os, "environ", {"CUDA_HOME": "/nowhere", **variables})
+    with pytest.raises(UnsupportedError, match=reason):
+        dispatch.operations(provider, target.CPU)
 
 
 def test_the_adapters_own_kernels_compile_for_sm_90():

@@ -1,6 +1,7 @@
 """DeepGEMM's paged scores on Hopper."""
 
 import functools
+import os
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -14,6 +15,7 @@ from ...ops import Kernel, Kernels, Problem, ScoreCall, TopkCall
 from ...target import Target
 from ..shared import vendor
 from ..shared.scores import checked_pages, finished
+from . import toolkit
 
 _PAGE, _DIM = 64, 128
 _SPLIT = 256  # it writes whole blocks of this many scores
@@ -24,6 +26,8 @@ def load(target: Target) -> Kernels:
     library = vendor.library("deep_gemm")
     if not hasattr(library, "fp8_fp4_paged_mqa_logits"):
         raise UnsupportedError("this DeepGEMM has no fp8_fp4_paged_mqa_logits")
+    if os.environ.get("DG_JIT_USE_NVRTC", "0") == "0":
+        toolkit.require_nvcc("DG_JIT_NVCC_COMPILER")
     return {"score": Kernel(functools.partial(score, library, Settings(target.units)), objections, vendor.never)}
 
 

@@ -1,17 +1,26 @@
 """FlashInfer's top-k. Its sm_90 attention is not offered, as planning that reads lengths on the host."""
 
 import functools
+import os
 
+from ...errors import UnsupportedError
 from ...ops import Kernel, Kernels, Problem
 from ...target import Target
 from ..shared import topk, vendor
+from . import toolkit
 
 _SHARED_BYTES = 144 << 10  # two lists of 16K candidates, the picks and the histograms
 _LOWER_POSITION = 1  # its tie_break
 
 
 def load(target: Target) -> Kernels:
-    transform = vendor.library("flashinfer").top_k_ragged_transform
+    library = vendor.library("flashinfer")
+    # Building it takes minutes, so this only asks whether it could be built.
+    if not library.topk.gen_topk_module().is_aot:
+        if os.environ.get("FLASHINFER_DISABLE_JIT"):
+            raise UnsupportedError("its top-k is not prebuilt, and FLASHINFER_DISABLE_JIT forbids building it")
+        toolkit.require_nvcc("FLASHINFER_NVCC")
+    transform = library.top_k_ragged_transform
     select = functools.partial(transform, deterministic=True, tie_break=_LOWER_POSITION, dsa_graph_safe=True)
     return {"topk": Kernel(functools.partial(topk.topk, select), objections, vendor.never)}
 

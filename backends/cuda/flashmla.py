@@ -57,7 +57,8 @@ class _Attend:
             raise UnsupportedError("this FlashMLA is from before 2026, and its lse is in another base")
         # Upstream dropped Hopper when it added enable_batch_invariant. SGLang's build keeps it behind a flag.
         if not (library.has_legacy() if "use_legacy" in options else "enable_batch_invariant" not in options):
-            raise UnsupportedError("this FlashMLA has no Hopper kernels; sgl-flash-mla keeps them")
+            cause = getattr(getattr(library, "_loader", None), "_LEGACY_UNAVAILABLE", "sgl-flash-mla keeps them")
+            raise UnsupportedError(f"this FlashMLA has no Hopper kernels: {cause}")
         flags = {"use_legacy": True} if "use_legacy" in options else {}
         self._decode = functools.partial(library.flash_mla_with_kvcache, is_fp8_kvcache=True, **flags)
         self._prefill = functools.partial(library.flash_mla_sparse_fwd, **flags)
