@@ -11,7 +11,7 @@ from portable_nsa.ops import AttendCall, Problem
 from portable_nsa.tokens import Shape
 
 from . import tuning
-from .launch import Program, compile_errors, pack, pack_tokens, program, strided, table_constants
+from .launch import Program, compile_errors, constants, pack, pack_tokens, program, strided, table_constants
 
 
 def objections(problem: Problem) -> list[str]:
@@ -20,8 +20,7 @@ def objections(problem: Problem) -> list[str]:
     reasons = _geometry_objections(config, cache, problem.dtype)
     if reasons:
         return reasons
-    narrow, wide = programs(config.heads, config.rope_dim, plan, cache)
-    return compile_errors(narrow, *[wide] * tuning.prefers_wide(config.heads, None, problem.target.units))
+    return compile_errors(_choose(config.heads, config.rope_dim, plan, cache, None, problem.target.units)[0])
 
 
 def _geometry_objections(config: Config, cache: Layout, dtype: torch.dtype | None) -> list[str]:
@@ -36,13 +35,16 @@ def _geometry_objections(config: Config, cache: Layout, dtype: torch.dtype | Non
     return [reason for reason, holds in checks.items() if not holds]
 
 
-@functools.lru_cache(maxsize=1024)
-def programs(heads: int, rope_dim: int, plan: Shape, cache: Layout) -> tuple[Program, Program]:
+@functools.lru_cache(maxsize=4096)
+def _choose(heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, units: int) -> tuple[Program, int, int]:
+    """The program, its clusters for each token, and their size. `tokens` is None where the batch may not matter."""
     fp8 = cache.latent_format == "fp8"
-    constants = {"FP8": fp8, "ROPE": rope_dim, "PAGE": cache.page_size, **table_constants(plan)}
-    teams, team_warps, stages, bulk = tuning.narrow(heads, fp8)
-    narrow = program("attend_narrow", TEAMS=teams, TEAM_WARPS=team_warps, STAGES=stages, BULK=bulk, **constants)
-    return narrow, program("attend_wide", PREFETCH=tuning.PREFETCH, **constants)
+    common = {"FP8": fp8, "ROPE": rope_dim, "PAGE": cache.page_size, **table_constants(plan)}
+    if tuning.prefers_wide(heads, tokens, units):
+        return program("attend_wide", PREFETCH=tuning.PREFETCH, **common), -(-heads // 64), 1
+    settings, cluster = tuning.narrow(heads, fp8, tokens, units)
+    kernel = program("attend_narrow", CLUSTERED=cluster > 1, **constants(settings), **common)
+    return kernel, -(-heads // (8 * settings.octets)), cluster
 
 
 def run(units: int, call: AttendCall) -> None:
@@ -57,10 +59,6 @@ def run(units: int, call: AttendCall) -> None:
         *(heads, call.limit),
     )
     params += struct.pack("f4x", call.scale)
-    narrow, wide = programs(heads, cache.config.rope_dim, call.tokens.shape, cache._layout)
-    if tuning.prefers_wide(heads, None if call.batch_invariant else rows, units):
-        wide.launch(out.device.index, rows * -(-heads // 64), params, overlap=tuning.OVERLAP["attend"])
-        return
-    clusters = rows * -(-heads // (8 * narrow.constants["TEAM_WARPS"]))
-    cluster = 1 if call.batch_invariant else tuning.narrow_cluster(clusters, units)
-    narrow.launch(out.device.index, clusters * cluster, params, cluster=cluster, overlap=tuning.OVERLAP["attend"])
+    tokens = None if call.batch_invariant else rows
+    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, call.tokens.shape, cache._layout, tokens, units)
+    kernel.launch(out.device.index, rows * clusters * cluster, params, cluster=cluster, overlap=tuning.OVERLAP["attend"])

@@ -5,7 +5,7 @@ import functools
 import struct
 import weakref
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,13 +18,15 @@ from . import nvrtc, wgmma
 _INVALID_CONTEXT = 201
 _MAX_THREADS_PER_BLOCK, _ALLOW_LARGE_CLUSTERS = 0, 14  # function attributes
 _CLUSTER_DIMENSION, _OVERLAP_PREDECESSOR = 4, 6  # launch attributes
-_HEADERS = ("ptx.cuh", "tokens.cuh", "attend.cuh")
+_HEADERS = ("ptx.cuh", "tokens.cuh", "attend.cuh", "quantise.cuh")
 # As in tokens.cuh.
 _TOKEN_ARRAYS = (
     "rows positions slots visible prefixes ancestors group_sizes tile_starts tile_stops score_offsets pass_tokens "
     "pass_starts faults"
 ).split()
 NO_TOKENS = bytes(8 * (len(_TOKEN_ARRAYS) + 3))
+NO_TENSOR_MAP = bytes(128)
+_BYTES, _SWIZZLE_128, _PROMOTE_256 = 0, 3, 3  # of tensor maps
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -90,6 +92,10 @@ def compile_errors(*programs: Program) -> list[str]:
     return []
 
 
+def constants(settings: NamedTuple) -> dict[str, int]:
+    return {name.upper(): value for name, value in settings._asdict().items()}
+
+
 def table_constants(shape: Shape | None) -> dict[str, int]:
     """What tokens.cuh needs to know of a plan."""
     if shape is None:
@@ -115,6 +121,19 @@ def pack(*fields: int) -> bytes:
 def strided(tensor: Tensor) -> tuple[int, ...]:
     """The address, and each stride but the innermost."""
     return tensor.data_ptr(), *tensor.stride()[:-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_map(device: int, address: int, page_stride: int, pages: int, rows: int, box_rows: int) -> bytes:
+    """The `TensorMap` of pages that start with rows of 128 bytes. Its boxes land `swizzled`."""
+    buffer = ctypes.create_string_buffer(len(NO_TENSOR_MAP) + 64)
+    start = -ctypes.addressof(buffer) % 64
+    # A single page's stride is never used, and torch leaves it arbitrary.
+    sizes, strides = pack(128, rows, pages), pack(128, page_stride if pages > 1 else 128 * rows)
+    box, steps = struct.pack("3I", 128, box_rows, 1), struct.pack("3I", 1, 1, 1)
+    layout = _BYTES, 3, ctypes.c_void_p(address), sizes, strides, box, steps
+    _call(device, "cuTensorMapEncodeTiled", ctypes.byref(buffer, start), *layout, 0, _SWIZZLE_128, _PROMOTE_256, 0)
+    return buffer.raw[start : start + len(NO_TENSOR_MAP)]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -43,6 +43,8 @@ DEVICE int cluster_count() {
   return count;
 }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_arrive_unordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // The same shared variable in another block of the cluster.
 template <class T> DEVICE T* in_block(T* own, int rank) {
   T* other;
@@ -51,6 +53,13 @@ template <class T> DEVICE T* in_block(T* own, int rank) {
 }
 
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// True in one lane of the warp. Knowing that, the compiler issues a bulk copy without a loop over the lanes.
+DEVICE bool elected() {
+  int chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 
 // A value that the compiler may treat as equal in every lane.
 DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
@@ -82,19 +91,64 @@ struct Barrier {
   }
 };
 
+// Data that is read once leaves L2 first, which keeps the scores there until top-k reads them.
+template <bool ONCE> DEVICE u64 cache_policy() {
+  u64 policy;
+  if (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE void copy16(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+DEVICE void copy_up_to_16(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 DEVICE void copy4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(shared_address(&landed))
+DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
                : "memory");
+}
+
+// The driver's description of a tensor, and of the box that one copy takes from it.
+struct __align__(64) TensorMap {
+  u8 bytes[128];
+
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+  DEVICE void copy_box(u32 to, int x, int y, int z, Barrier& landed, u64 policy) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :
+                 : "r"(to), "l"(this), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "l"(policy)
+                 : "memory");
+  }
+};
+
+// A place in a ring of buffers. The lap is the phase of its barriers.
+template <int STAGES> struct Ring {
+  int stage = 0, lap = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, ++lap;
+  }
+};
+
+// Unlike an `if`, these never become a branch.
+DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int(wanted)), "l"(to), "f"(value) : "memory");
+}
+DEVICE void count_if(bool wanted, int* counter) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.shared.add.u32 [%1], 1; }" ::"r"(int(wanted)), "r"(shared_address(counter)) : "memory");
 }
 
 // Orders ordinary shared-memory accesses with those of the tensor cores and the copy engine.
@@ -109,8 +163,22 @@ DEVICE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float log2_fast(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE float bf16_low(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float bf16_high(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+DEVICE float f16_low(u32 pair) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(pair)));
+  return x;
+}
+// Of two bf16 pairs, with any signs. NaN is passed over.
+DEVICE u32 largest_magnitudes(u32 a, u32 b) {
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -174,15 +242,14 @@ DEVICE u32 transpose_matrix(u32 m) {
   return m;
 }
 
-#define DEFINE_MMA(TYPE)                                                                                  \
-  DEVICE void mma_##TYPE(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {                 \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." #TYPE "." #TYPE ".f32"                                   \
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                  \
-        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));                                          \
-  }
-DEFINE_MMA(f16)
-DEFINE_MMA(bf16)
+#define MMA(TYPE)                                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                                 \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <bool F16> DEVICE void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  if (F16) MMA("f16"); else MMA("bf16");
+}
 
 // ---- Matrix instructions of a warpgroup
 

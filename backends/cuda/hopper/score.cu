@@ -1,219 +1,316 @@
 // Scores fp8 index keys: scale[s] * sum_h weight[t, h] * relu(q[t, h] . k[s]), packed as the plan's schedule says.
 //
-// A block is one warpgroup, and takes an equal run of the pass's tiles in steps of 64 keys. The keys are the product's
-// 64 rows and all heads of a group's tokens are its columns, so a group reads its keys once. Each warp streams its own
-// 16 keys through a ring of STAGES copies and hands them to wgmma in registers, so a step needs no barrier. The blocks
-// that share a multiprocessor hide each other's sums behind their products.
+// A block takes an equal run of the pass's tiles, in steps of 64 keys. The keys are the product's 64 rows and all heads
+// of a group's tokens are its columns, so a group reads its keys once. TEAMS warpgroups take steps in turn, and hide
+// each other's sums behind their products. Each is fed by a warp of its own through a ring of STAGES, which fills while
+// the teams quantise the group's queries. One more warp scouts the groups ahead, to bring their inputs into the caches.
+#include "quantise.cuh"
 #include "tokens.cuh"
 #include "wgmma.cuh"
 
-constexpr int THREADS = 128, STEP = 64, STEPS_PER_TILE = SCORE_TILE / STEP;
-// Over 128 columns make two products, so that the first is summed while the second runs.
-constexpr int PARTS = GROUP * HEAD_SLOTS > 128 ? 2 : 1;
-constexpr int PART_TOKENS = (GROUP + PARTS - 1) / PARTS, PART_COLUMNS = PART_TOKENS * HEAD_SLOTS;
-constexpr int COLUMNS = PARTS * PART_COLUMNS, PAIRS = (PART_TOKENS + 1) / 2;
-constexpr bool WARP_IN_ONE_PAGE = TABLE_PAGE % 16 == 0;
+constexpr int TEAMS = 3, TEAM_THREADS = 128 * TEAMS, THREADS = TEAM_THREADS + 128, ALL_TEAMS = 1;  // a named barrier
+constexpr int STEP = 64, STEPS_PER_TILE = SCORE_TILE / STEP;
+// One product takes PART_TOKENS tokens. Four lanes share each of its rows, and the columns are ordered so that a token's
+// heads fall to TOKEN_LANES of them.
+constexpr int PART_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
+constexpr int TOKEN_LANES = 4 / PART_TOKENS, PART_COLUMNS = PART_TOKENS * HEAD_SLOTS;
+constexpr int PARTS = (GROUP + PART_TOKENS - 1) / PART_TOKENS, COLUMNS = PARTS * PART_COLUMNS;
 
 struct Params {
+  TensorMap pages;  // with BOXES, which are steps
   Tokens tokens;
   const u8* cache;
   i64 page_stride, cache_slots;
-  const u8* codes;
-  const float* weights;
+  const u16* queries;
+  i64 token_stride, head_stride;
+  const void* weights;
+  i64 weight_token_stride, weight_head_stride, weight_type;  // 0: fp32, 1: bf16, 2: fp16
   i64 query_tokens;
   float* scores;
   i64 pass;
 };
 
-struct Stage {
-  u8 keys[16 * 128];
-  float scales[16];
-  u8 to_next_row[64];
-};
-
 struct Shared {
   u8 queries[COLUMNS * 128];
-  Stage rings[4][STAGES];
+  u8 keys[TEAMS][STAGES][STEP * 128];
+  float scales[TEAMS][STAGES][STEP];
+  float weights[COLUMNS];
+  Barrier filled[TEAMS][STAGES], emptied[TEAMS][STAGES];
 };
 
-// One warp's copies of a group's keys. The table is read a step ahead of the copies that need it.
-struct KeyStream {
-  const Params& p;
+// The part of a group's work that falls to this block.
+struct Group {
+  int token, members, first_key, stop_key, row_length;
   const Entry* table;
-  Stage* ring;
-  int position, stop;  // this lane's next key, and the end of the keys that this block needs
-  Entry entry;
+  float* scores;
 
-  DEVICE KeyStream(const Params& p, const Entry* table, Stage* ring, int first_key, int stop)
-      : p(p), table(table), ring(ring), stop(stop) {
-    position = first_key + threadIdx.x / 32 * 16 + (WARP_IN_ONE_PAGE ? 0 : threadIdx.x % 16);
-  }
+  DEVICE int first_key_of(int team) const { return first_key + team * STEP; }
+};
 
-  DEVICE Entry look_up(int at) const { return at < stop ? table[u32(at) / TABLE_PAGE] : 0; }
-
-  DEVICE void start() {
-    Entry entries[STAGES + 1];
-    UNROLL for (int i = 0; i <= STAGES; ++i) entries[i] = look_up(position + i * STEP);
-    UNROLL for (int i = 0; i < STAGES; ++i) copy(ring[i], entries[i]);
-    entry = entries[STAGES];
-  }
-
-  DEVICE void refill(Stage& stage) {
-    copy(stage, entry);
-    entry = look_up(position);
-  }
-
-  DEVICE static u32 chunk_offset(u32 key, u32 chunk) {
-    return PRESHUFFLED ? key / 16 * 2048 + chunk * 256 + key % 16 * 16 : key * 128 + chunk * 16;
-  }
-
-  DEVICE void copy(Stage& stage, Entry page) {
-    const u32 lane = threadIdx.x % 32, keys = shared_address(stage.keys);
-    const bool stored = position < stop && p.tokens.in_cache(page, p.cache_slots);
-    if constexpr (WARP_IN_ONE_PAGE) {
-      const u8* base = p.cache + u32(page) * p.page_stride;
-      const u32 first = u32(position) % TABLE_PAGE / 16 * 16;
-      if (stored) {
-        const u8* from = base + chunk_offset(first, 0) + chunk_offset(lane / 8, lane % 8);
-        UNROLL for (int i = 0; i < 4; ++i) copy16(keys + swizzled(4 * i + lane / 8, lane), from + chunk_offset(4 * i, 0));
-        if (lane < 4) copy16(shared_address(stage.scales + 4 * lane), base + PAGE * 128 + 4 * first + 16 * lane);
-      }
-    } else {
-      const int slot = stored ? int(u32(page) * TABLE_PAGE + u32(position) % TABLE_PAGE) : -1;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int row = 4 * i + lane / 8, at = __shfl_sync(ALL_LANES, slot, row);
-        const u8* from = p.cache + u32(at) / PAGE * p.page_stride + chunk_offset(u32(at) % PAGE, lane % 8);
-        if (at >= 0) copy16(keys + swizzled(row, lane), from);
-      }
-      const u8* scale = p.cache + u32(slot) / PAGE * p.page_stride + PAGE * 128 + u32(slot) % PAGE * 4;
-      if (stored && lane < 16) copy4(shared_address(stage.scales + lane), scale);
+// Calls `visit(group)` for each of the block's groups. Every warp walks them by itself.
+template <class Visit> DEVICE void each_group(const Params& p, Visit visit) {
+  const Tokens& tokens = p.tokens;
+  const int lane = threadIdx.x % 32, max_tokens = tokens.max_tokens;
+  // The first token from `first` on, of `span`, whose tiles end after `tile`. A round tries 128 of them.
+  auto stops_of = [&](int first, int stride, int (&stops)[4]) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int last = first + (32 * i + lane + 1) * stride - 1;
+      stops[i] = last < max_tokens ? tokens.tile_stops[last] : 0x7fffffff;
     }
-    // A key that is not there keeps stale bytes. Its score is NaN, which is never selected.
-    if (!stored && lane < 16) stage.scales[lane] = QUIET_NAN;
-    commit_copies();
-    position += STEP;
+  };
+  const int first_stride = (max_tokens + 127) / 128;
+  int first_stops[4];
+  stops_of(0, first_stride, first_stops);
+  const u32 first = warp_uniform(tokens.pass_starts[p.pass]) * u32(STEPS_PER_TILE);
+  const u32 steps = warp_uniform(tokens.pass_starts[p.pass + 1]) * u32(STEPS_PER_TILE) - first;
+  const u32 each = steps / gridDim.x, spare = steps % gridDim.x;
+  u32 step = first + each * blockIdx.x + min(spare, blockIdx.x);
+  const u32 stop = step + each + (blockIdx.x < spare);
+
+  for (bool fresh = true; step < stop; fresh = false) {
+    const int tile = step / STEPS_PER_TILE;
+    int token = 0, stops[4] = {first_stops[0], first_stops[1], first_stops[2], first_stops[3]};
+    if (!fresh) stops_of(0, first_stride, stops);
+    for (int stride = first_stride;; stride = (stride + 127) / 128, stops_of(token, stride, stops)) {
+      token += stride * __reduce_add_sync(ALL_LANES, (stops[0] <= tile) + (stops[1] <= tile) + (stops[2] <= tile) + (stops[3] <= tile));
+      if (stride == 1) break;
+    }
+    const int size = tokens.group_sizes[token], first_tile = tokens.tile_starts[token], stop_tile = tokens.tile_stops[token];
+    const int visible = lane < GROUP && token + lane < max_tokens ? tokens.visible[token + lane] : 0;
+    const u32 origin = first_tile * u32(STEPS_PER_TILE), end = min(stop, stop_tile * u32(STEPS_PER_TILE));
+    visit(Group{token, min(size, int(p.query_tokens) - token), int(step - origin) * STEP,
+                min(int(end - origin) * STEP, __reduce_max_sync(ALL_LANES, lane < size ? visible : 0)),
+                (stop_tile - first_tile) * SCORE_TILE, tokens.table_row(token),
+                p.scores + i64(tokens.score_offsets[token]) * SCORE_TILE});
+    step = end;
+  }
+}
+
+// ---- The feeders and the scout
+
+// A key that is not there keeps stale bytes. Its score is NaN, which is never selected.
+struct __align__(16) NoScales {
+  u32 bits[STEP];
+  constexpr NoScales() : bits() { for (u32& each : bits) each = ~0u; }
+};
+__device__ const NoScales NO_SCALES;
+
+DEVICE u32 chunk_offset(u32 key, u32 chunk) {
+  return PRESHUFFLED ? key / 16 * 2048 + chunk * 256 + key % 16 * 16 : key * 128 + chunk * 16;
+}
+
+// The table's entries for one step: one for all its keys, or one for each of this lane's two.
+struct Pages {
+  static constexpr int ENTRIES = BOXES ? 1 : 2;
+  Entry entries[ENTRIES];
+
+  DEVICE static int position(int key, int i) { return BOXES ? key : key + 32 * i + threadIdx.x % 32; }
+
+  DEVICE void look_up(const Group& group, int key) {
+    UNROLL for (int i = 0; i < ENTRIES; ++i) {
+      entries[i] = position(key, i) < group.stop_key ? group.table[u32(position(key, i)) / TABLE_PAGE] : 0;
+    }
+  }
+
+  DEVICE void copy_box(const Params& p, int key, u32 keys, u32 scales, Barrier& filled) const {
+    if (!elected()) return;
+    const bool stored = p.tokens.in_cache(entries[0], p.cache_slots);
+    const u32 first = u32(key) % PAGE;
+    const u64 policy = cache_policy<READ_ONCE>();
+    const void* from = p.cache + u32(entries[0]) * p.page_stride + PAGE * 128 + 4 * first;
+    filled.arrive_expecting(STEP * (stored ? 128 + 4 : 4));
+    if (stored) p.pages.copy_box(keys, 0, first, entries[0], filled, policy);
+    copy_bulk(scales, stored ? from : &NO_SCALES, 4 * STEP, filled, policy);
+  }
+
+  DEVICE void copy_rows(const Params& p, const Group& group, int key, u32 keys, u32 scales, Barrier& filled) const {
+    const u32 lane = threadIdx.x % 32;
+    UNROLL for (int half = 0; half < ENTRIES; ++half) {
+      const u32 at = position(key, half), slot = u32(entries[half]) * TABLE_PAGE + at % TABLE_PAGE;
+      const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], p.cache_slots);
+      const u8* page = p.cache + slot / PAGE * p.page_stride;
+      const u64 own = stored ? reinterpret_cast<u64>(page + chunk_offset(slot % PAGE, 0)) : 0;
+      _Pragma("unroll 4") for (int i = 0; i < 8; ++i) {
+        const int row = 4 * i + lane / 8;
+        const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, own, row));
+        if (from) copy16(keys + half * 4096 + swizzled(row, lane), from + chunk_offset(0, lane % 8));
+      }
+      const void* from = page + PAGE * 128 + slot % PAGE * 4;
+      copy4(scales + 128 * half + 4 * lane, stored ? from : &NO_SCALES);
+    }
+    filled.arrive_after_copies();
   }
 };
 
-// The first token of the group that owns `tile`, by a search that tries one candidate per thread.
-DEVICE int find_group(const Tokens& tokens, int tile) {
-  int first = 0, span = tokens.max_tokens;
-  while (span > 1) {
-    span = (span + THREADS - 1) / THREADS;
-    const int last = first + (threadIdx.x + 1) * span - 1;
-    first += span * __syncthreads_count(last < tokens.max_tokens && tokens.tile_stops[last] <= tile);
-  }
-  return first;
-}
-
-// Sums one token's heads for this thread's two keys, over the columns that this thread holds.
-DEVICE float2 sum_heads(const float (&dots)[PART_COLUMNS / 2], const float2 (&weights)[PART_COLUMNS / 8], int token) {
-  float2 sums = {};
-  if (token >= PART_TOKENS) return sums;
-  UNROLL for (int i = token * HEAD_SLOTS / 8; i < (token + 1) * HEAD_SLOTS / 8; ++i) {
-    sums.x = fmaf(fmaxf(dots[4 * i + 1], 0), weights[i].y, fmaf(fmaxf(dots[4 * i], 0), weights[i].x, sums.x));
-    sums.y = fmaf(fmaxf(dots[4 * i + 3], 0), weights[i].y, fmaf(fmaxf(dots[4 * i + 2], 0), weights[i].x, sums.y));
-  }
-  return sums;
-}
-
-// Adds across two lanes: the one without `bit` gets both lanes' `low`, the other both lanes' `high`.
-DEVICE float exchange(float low, float high, int bit) {
-  const bool upper = threadIdx.x & bit;
-  return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, bit);
-}
-
-// Scores the steps from `step` on of the group that starts at `token`, and returns the step at which it stopped.
-DEVICE int score_group(const Params& p, Shared& shared, int token, int step, int stop) {
-  const Tokens& tokens = p.tokens;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int size = tokens.group_sizes[token], first_tile = tokens.tile_starts[token];
-  const int tiles = tokens.tile_stops[token] - first_tile;
-  const int visible = lane < GROUP && token + lane < tokens.max_tokens ? tokens.visible[token + lane] : 0;
-  float* scores = p.scores + i64(tokens.score_offsets[token]) * SCORE_TILE;
-  const Entry* table = tokens.table_row(token);
-  stop = min(stop, (first_tile + tiles) * STEPS_PER_TILE);
-  const int first_key = (step - first_tile * STEPS_PER_TILE) * STEP;
-  const int stop_key = min(first_key + (stop - step) * STEP, __reduce_max_sync(ALL_LANES, lane < size ? visible : 0));
-
-  __syncthreads();  // the last group's queries and keys have been read
-  KeyStream stream(p, table, shared.rings[warp], first_key, stop_key);
-  stream.start();
-
-  await_predecessor();
-  const int members = min(size, int(p.query_tokens) - token), columns = members * HEAD_SLOTS;
-  const u8* codes = p.codes + i64(token) * HEAD_SLOTS * 128;
-  for (int i = threadIdx.x; i < columns * 8; i += THREADS) {
-    copy16(shared_address(shared.queries) + swizzled(i / 8, i), codes + 16 * i);
-  }
-  commit_copies();
-  float2 weights[PARTS][PART_COLUMNS / 8];
-  UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
-    const float2* from = reinterpret_cast<const float2*>(p.weights + i64(token) * HEAD_SLOTS) + 4 * i + lane % 4;
-    weights[i / (PART_COLUMNS / 8)][i % (PART_COLUMNS / 8)] = 8 * i < columns ? *from : float2{};
-  }
-  wait_copies<0>();
-  fence_async_proxy();
-  __syncthreads();
-
-  // After the exchanges a lane holds one key's score for one token of a pair.
-  const int own_key = lane / 4 + lane % 2 * 8, own_token = lane / 2 % 2;
-  const int prefix = TREES ? __reduce_max_sync(ALL_LANES, lane < size ? tokens.prefixes[token + lane] : 0) : 0;
-  const u64 queries = describe_tile(shared_address(shared.queries));
-  float* to = scores + own_token * tiles * SCORE_TILE + warp * 16 + own_key;
-  float dots[PARTS][PART_COLUMNS / 2];
-
-  for (int key = first_key, slot = 0; key < stop_key; key += STEP, slot = slot + 1 == STAGES ? 0 : slot + 1) {
-    Stage& stage = shared.rings[warp][slot];
-    wait_copies<STAGES - 1>();
-    __syncwarp();
-    u32 keys[4][4];
-    UNROLL for (int k = 0; k < 4; ++k) {
-      load_matrices(keys[k], shared_address(stage.keys) + swizzled(lane % 16, 2 * k + lane / 16));
+DEVICE void feed(const Params& p, Shared& s, int team) {
+  constexpr int AHEAD = 4, STRIDE = TEAMS * STEP;  // the table is read AHEAD steps at a time, a batch before its use
+  Ring<STAGES> ring;
+  each_group(p, [&](const Group& group) {
+    Pages pages[AHEAD], next[AHEAD];
+    UNROLL for (int i = 0; i < AHEAD; ++i) next[i].look_up(group, group.first_key_of(team) + i * STRIDE);
+    for (int key = group.first_key_of(team); key < group.stop_key;) {
+      UNROLL for (int i = 0; i < AHEAD; ++i) pages[i] = next[i];
+      UNROLL for (int i = 0; i < AHEAD; ++i) next[i].look_up(group, key + (AHEAD + i) * STRIDE);
+      UNROLL for (int i = 0; i < AHEAD && key < group.stop_key; ++i, key += STRIDE, ring.advance()) {
+        s.emptied[team][ring.stage].wait(ring.lap - 1);
+        const u32 keys = shared_address(s.keys[team][ring.stage]), scales = shared_address(s.scales[team][ring.stage]);
+        if (BOXES) pages[i].copy_box(p, key, keys, scales, s.filled[team][ring.stage]);
+        else pages[i].copy_rows(p, group, key, keys, scales, s.filled[team][ring.stage]);
+        __syncwarp();
+      }
     }
-    const float scale = stage.scales[own_key];
-    wgmma_begin();
+  });
+  wait_all_copies();
+}
+
+DEVICE i64 weight_index(const Params& p, int token, int head) {
+  return token * p.weight_token_stride + head * p.weight_head_stride;
+}
+
+DEVICE void scout(const Params& p) {
+  each_group(p, [&](const Group& group) {
+    const int lane = threadIdx.x % 32, position = group.first_key + lane * STEP;
+    if (position < group.stop_key) prefetch(group.table + u32(position) / TABLE_PAGE);
+    for (int i = lane; i < group.members * HEADS; i += 32) {
+      const int token = group.token + i / HEADS, head = i % HEADS;
+      const u16* query = p.queries + token * p.token_stride + head * p.head_stride;
+      prefetch(query), prefetch(query + 64);
+      prefetch(static_cast<const u8*>(p.weights) + weight_index(p, token, head) * (p.weight_type ? 2 : 4));
+    }
+  });
+}
+
+// ---- The teams
+
+struct Query {
+  QueryPart part;
+  u32 weight = 0;
+
+  DEVICE Query(const Params& p, const Group& group, int column) {
+    constexpr int RUN = 2 * TOKEN_LANES;  // neighbouring columns of one token
+    const int member = column / PART_COLUMNS * PART_TOKENS + column % 8 / RUN;
+    const int token = group.token + member, head = column % PART_COLUMNS / 8 * RUN + column % RUN;
+    if (member >= group.members || head >= HEADS) return;
+    part.load(p.queries + token * p.token_stride + head * p.head_stride);
+    const i64 at = weight_index(p, token, head);
+    weight = p.weight_type ? static_cast<const u16*>(p.weights)[at] : static_cast<const u32*>(p.weights)[at];
+  }
+
+  DEVICE void store(const Params& p, Shared& s, int column) {
+    if (HADAMARD) part.rotate();
+    u32 codes[LANE_VALUES / 4];
+    const float scale = part.quantise(codes);
+    UNROLL for (int i = 0; i < LANE_VALUES / 16; ++i) {
+      uint4* to = reinterpret_cast<uint4*>(s.queries + swizzled(column, threadIdx.x % HEAD_LANES * (LANE_VALUES / 16) + i));
+      *to = {codes[4 * i], codes[4 * i + 1], codes[4 * i + 2], codes[4 * i + 3]};
+    }
+    const float value = p.weight_type == 0 ? __uint_as_float(weight) : p.weight_type == 1 ? bf16_low(weight) : f16_low(weight);
+    if (threadIdx.x % HEAD_LANES == 0) s.weights[column] = value * scale * 0.5f;  // relu(x) is (x + |x|) / 2
+  }
+};
+
+DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
+  constexpr int ROUND = TEAM_THREADS / HEAD_LANES;
+  const int warp_column = warp_uniform(threadIdx.x / HEAD_LANES), own = threadIdx.x % 32 / HEAD_LANES;
+  Query next(p, group, warp_column + own);
+  named_sync(ALL_TEAMS, TEAM_THREADS);  // the last group's have been used
+  _Pragma("unroll 1") for (int column = warp_column; column < COLUMNS; column += ROUND) {
+    Query query = next;
+    next = Query(p, group, column + ROUND + own);
+    query.store(p, s, column + own);
+  }
+  fence_async_proxy();
+  named_sync(ALL_TEAMS, TEAM_THREADS);
+}
+
+// The sums over this thread's columns, for its two keys.
+DEVICE float2 sum_heads(const float (&dots)[PART_COLUMNS / 2], const float (&weights)[PART_COLUMNS / 4]) {
+  float sums[2] = {};
+  UNROLL for (int i = 0; i < PART_COLUMNS / 2; ++i) {
+    const float twice = RELU_MAX && i % 2 ? fmaxf(dots[i], 0) : dots[i] + fabsf(dots[i]);
+    sums[i / 2 % 2] = fmaf(twice, weights[i / 4 * 2 + i % 2], sums[i / 2 % 2]);
+  }
+  return {sums[0], sums[1]};
+}
+
+DEVICE void score_keys(Shared& s, const Group& group, int team, Ring<STAGES>& ring) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32, member = lane % 4 / TOKEN_LANES;
+  const int own_key = 16 * warp + lane / 4 + (TOKEN_LANES > 1 ? lane % 2 * 8 : 0);
+  float weights[PARTS][PART_COLUMNS / 4];
+  UNROLL for (int i = 0; i < COLUMNS / 4; ++i) {
+    weights[i / (PART_COLUMNS / 4)][i % (PART_COLUMNS / 4)] = s.weights[i / 2 * 8 + lane % 4 * 2 + i % 2] * (RELU_MAX && i % 2 ? 2 : 1);
+  }
+  const u64 queries = describe_tile(shared_address(s.queries));
+  const int members = TOKEN_LANES == 4 && lane % 4 > 1 ? 0 : group.members - member;
+  const int first_key = warp_uniform(group.first_key_of(team)), stop_key = warp_uniform(group.stop_key);
+  const int part_stride = warp_uniform(PART_TOKENS * group.row_length);
+  float* to = group.scores + member * group.row_length + first_key + own_key;
+
+  for (int key = first_key; key < stop_key; key += TEAMS * STEP, to += TEAMS * STEP, ring.advance()) {
+    s.filled[team][ring.stage].wait(ring.lap);
+    const u32 keys = shared_address(s.keys[team][ring.stage]);
+    const float* scales = s.scales[team][ring.stage] + own_key;
+    const float2 scale = {scales[0], TOKEN_LANES == 1 ? scales[8] : 0};
+    u32 a[4][4];
+    if (FROM_REGISTERS) {
+      UNROLL for (int k = 0; k < 4; ++k) load_matrices(a[k], keys + swizzled(16 * warp + lane % 16, 2 * k + lane / 16));
+    } else if (!BOXES) {
+      fence_async_proxy();
+    }
     UNROLL for (int part = 0; part < PARTS; ++part) {
+      float dots[PART_COLUMNS / 2];
+      wgmma_begin();
       UNROLL for (int k = 0; k < 4; ++k) {
-        wgmma_e4m3(dots[part], keys[k], advance_tile(queries, part * PART_COLUMNS * 128 + 32 * k), k > 0);
+        const u64 b = advance_tile(queries, part * PART_COLUMNS * 128 + 32 * k);
+        if (FROM_REGISTERS) wgmma_e4m3(dots, a[k], b, k > 0);
+        else wgmma_e4m3(dots, advance_tile(describe_tile(keys), 32 * k), b, k > 0);
       }
       wgmma_commit();
-    }
-    __syncwarp();
-    stream.refill(stage);
-
-    UNROLL for (int part = 0; part < PARTS; ++part) {
-      if (part + 1 < PARTS) wgmma_wait<1>(); else wgmma_wait<0>();
-      pin(dots[part]);
-      UNROLL for (int pair = 0; pair < PAIRS; ++pair) {
-        const float2 a = sum_heads(dots[part], weights[part], 2 * pair);
-        const float2 b = sum_heads(dots[part], weights[part], 2 * pair + 1);
-        const float score = exchange(exchange(a.x, a.y, 1), exchange(b.x, b.y, 1), 2) * scale;
-        const int first = part * PART_TOKENS + 2 * pair;
-        if (2 * pair + own_token < PART_TOKENS && first + own_token < members) to[first * tiles * SCORE_TILE + key] = score;
-      }
+      wgmma_wait<0>();
+      pin(dots);
+      if (part == (FROM_REGISTERS ? 0 : PARTS - 1)) s.emptied[team][ring.stage].arrive();
+      float2 sums = sum_heads(dots, weights[part]);
+      if (TOKEN_LANES > 1) sums.x = (lane % 2 ? sums.y : sums.x) + __shfl_xor_sync(ALL_LANES, lane % 2 ? sums.x : sums.y, 1);
+      if (TOKEN_LANES > 2) sums.x += __shfl_xor_sync(ALL_LANES, sums.x, 2);
+      store_if(part * PART_TOKENS < members, to + part * part_stride, sums.x * scale.x);
+      if (TOKEN_LANES == 1) store_if(part * PART_TOKENS < members, to + part * part_stride + 8, sums.y * scale.y);
     }
   }
-
-  if (TREES) {
-    __syncthreads();
-    const int position = prefix + threadIdx.x;
-    for (int member = 0; member < members && threadIdx.x < 64 && position >= first_key && position < stop_key; ++member) {
-      if (!(tokens.ancestors[token + member] >> threadIdx.x & 1)) scores[member * tiles * SCORE_TILE + position] = NEG_INF;
-    }
-  }
-  return stop;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) score(const __grid_constant__ Params p) {
-  __shared__ __align__(1024) Shared shared;
-  admit_successor();
-  const i64 first = p.tokens.pass_starts[p.pass] * i64(STEPS_PER_TILE);
-  const i64 steps = p.tokens.pass_starts[p.pass + 1] * i64(STEPS_PER_TILE) - first;
-  const int stop = first + steps * (blockIdx.x + 1) / gridDim.x;
-  for (int step = first + steps * blockIdx.x / gridDim.x; step < stop;) {
-    step = score_group(p, shared, find_group(p.tokens, step / STEPS_PER_TILE), step, stop);
+DEVICE void hide_other_branches(const Tokens& tokens, const Group& group) {
+  named_sync(ALL_TEAMS, TEAM_THREADS);
+  for (int member = 0; member < group.members && threadIdx.x < 64; ++member) {
+    const int token = group.token + member, position = tokens.prefixes[token] + threadIdx.x;
+    if (position < group.first_key || position >= group.stop_key || tokens.ancestors[token] >> threadIdx.x & 1) continue;
+    group.scores[member * group.row_length + position] = NEG_INF;
   }
-  // This kernel's end must imply its predecessor's, also where it had no work.
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_constant__ Params p) {
+  __shared__ __align__(1024) Shared s;
+  if (threadIdx.x < TEAMS * STAGES) {
+    const int team = threadIdx.x / STAGES, stage = threadIdx.x % STAGES;
+    s.filled[team][stage].init(BOXES ? 1 : 32), s.emptied[team][stage].init(128);
+    fence_async_proxy();
+  }
+  if (BOXES && threadIdx.x == 32) p.pages.prefetch();
+  p.tokens.prefetch_facts();
+  __syncthreads();
   await_predecessor();
+  admit_successor();
+
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp < 4 * TEAMS) {
+    raise_registers<(FROM_REGISTERS && PARTS > 1 ? 160 : 152)>();
+    Ring<STAGES> ring;
+    each_group(p, [&](const Group& group) {
+      quantise_queries(p, s, group);
+      score_keys(s, group, warp / 4, ring);
+      if (TREES) hide_other_branches(p.tokens, group);
+    });
+  } else {
+    lower_registers<(FROM_REGISTERS && PARTS > 1 ? 32 : 56)>();
+    if (warp % 4 < TEAMS) feed(p, s, warp % 4); else scout(p);
+  }
 }

@@ -1,4 +1,4 @@
-"""Launches quantise.cu and score.cu."""
+"""Launches score.cu."""
 
 import functools
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from portable_nsa.ops import Problem, ScoreCall, TopkCall
 from portable_nsa.tokens import Shape
 
 from . import tuning
-from .launch import Program, compile_errors, pack, pack_tokens, program, strided, table_constants
+from .launch import NO_TENSOR_MAP, Program, compile_errors, constants, pack, pack_tokens, program, strided, table_constants, tensor_map
 
+_STEP = 64  # of score.cu
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_HEADS_PER_BLOCK = 16  # of quantise.cu
 
 
 def objections(problem: Problem) -> list[str]:
@@ -30,40 +30,39 @@ def objections(problem: Problem) -> list[str]:
         f"needs workspace_bytes of at least {needed} for this table": needed <= plan.workspace_bytes,
     }
     reasons = [reason for reason, holds in checks.items() if not holds]
-    return reasons or compile_errors(*programs(config.index_heads, plan, cache))
+    return reasons or compile_errors(specialise(config.index_heads, plan, cache))
 
 
 @functools.lru_cache(maxsize=1024)
-def programs(heads: int, plan: Shape, cache: Layout) -> tuple[Program, Program]:
-    slots, group = -(-heads // _HEADS_PER_BLOCK) * _HEADS_PER_BLOCK, plan.schedule.group
-    settings = tuning.score(group * slots)
-    return program("quantise", HEADS=heads, HEAD_SLOTS=slots, HADAMARD=cache.hadamard), program(
+def specialise(heads: int, plan: Shape, cache: Layout) -> Program:
+    slots, group = -(-heads // 16) * 16, plan.schedule.group
+    settings = tuning.score(group * slots, read_once=plan.max_tokens <= group * plan.max_requests)
+    return program(
         "score",
+        HEADS=heads,
         HEAD_SLOTS=slots,
+        HADAMARD=cache.hadamard,
         GROUP=group,
         PAGE=cache.page_size,
         PRESHUFFLED=cache.index_format == "fp8_preshuffled",
-        BLOCKS=settings.blocks,
-        STAGES=settings.stages,
+        BOXES=plan.page_size % _STEP == 0 and cache.index_format == "fp8",
+        **constants(settings),
         **table_constants(plan),
     )
 
 
 def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
-    cache, shape, tokens, device = call.cache, call.tokens.shape, call.num_tokens, call.out.device
+    cache, shape, weights, device = call.cache, call.tokens.shape, call.weights, call.out.device
     assert cache._index is not None
-    quantise, score = programs(call.index_q.shape[1], shape, cache._layout)
-    heads = tokens * score.constants["HEAD_SLOTS"]
-    queries = torch.empty(heads * (128 + 4), dtype=torch.uint8, device=device)
-    codes, weights = queries.data_ptr(), queries.data_ptr() + heads * 128
+    kernel = specialise(call.index_q.shape[1], shape, cache._layout)
     scratch = torch.empty(shape.schedule.scratch, dtype=torch.float32, device=device)
-
-    given = call.weights
-    params = pack(*strided(call.index_q), given.data_ptr(), *given.stride(), codes, weights, _WEIGHT_TYPES[given.dtype])
-    quantise.launch(device.index, heads // _HEADS_PER_BLOCK, params, overlap=tuning.OVERLAP["quantise"])
-    params = pack_tokens(call.tokens)
-    params += pack(*strided(cache._index), cache.num_slots, codes, weights, tokens, scratch.data_ptr())
+    pages, params = strided(cache._index), NO_TENSOR_MAP
+    if kernel.constants["BOXES"]:
+        params = tensor_map(device.index, *pages, cache._index.shape[0], cache.page_size, _STEP)
+    params += pack_tokens(call.tokens) + pack(
+        *(*pages, cache.num_slots, *strided(call.index_q)),
+        *(weights.data_ptr(), *weights.stride(), _WEIGHT_TYPES[weights.dtype], call.num_tokens, scratch.data_ptr()),
+    )
     for index in range(shape.schedule.passes):
-        blocks = units * score.constants["BLOCKS"]
-        score.launch(device.index, blocks, params + pack(index), overlap=tuning.OVERLAP["score"])
+        kernel.launch(device.index, tuning.SCORE_BLOCKS or units, params + pack(index) + bytes(64), overlap=tuning.OVERLAP["score"])
         yield call.packed(scratch, index)

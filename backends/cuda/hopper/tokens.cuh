@@ -17,6 +17,15 @@ struct Tokens {
 
   DEVICE const Entry* table_row(int token) const { return table + rows[token] * table_stride; }
 
+  // Brings the first tokens' facts into L2. That is safe while the kernel that writes them still runs.
+  DEVICE void prefetch_facts() const {
+    const int token = 32 * threadIdx.x;
+    if (threadIdx.x >= 32 || token >= max_tokens) return;
+    const int* arrays[] = {rows, positions, slots, visible, group_sizes, tile_starts, tile_stops, score_offsets};
+    UNROLL for (const int* array : arrays) prefetch(array + token);
+    if (token == 0) prefetch(pass_starts), prefetch(pass_tokens);
+  }
+
   // Whether a table entry that a token uses lies in the cache. One that does not is reported.
   DEVICE bool in_cache(Entry entry, int cache_slots) const {
     const bool inside = entry >= 0 && entry < cache_slots / TABLE_PAGE;

@@ -1,15 +1,14 @@
 // Exact top-k, with ties to the lower position and picks in ascending order.
 //
-// A cluster takes a row, and reads it once. A sample gives a threshold that a few more than k scores should reach.
-// Each block copies the scores of its share that do into shared memory, and the first block finds the exact cut among
-// them with histograms. The count of candidates proves the threshold right; where no threshold is (a row of ties, say),
-// the same search runs over the whole row. A bitmap of the chosen positions then gives each one its rank.
+// A cluster takes a row, and reads it once. A sample gives a threshold that a few more than k scores should pass. Each
+// warp streams spans of 1024 scores through shared memory, 32 neighbours to a lane, and those that pass are listed in
+// order of position. The first block takes the list into registers, and finds the exact cut with histograms. The
+// list's length proves the threshold right; where none is (a row of ties, say), the same search runs over the whole row.
 #include "tokens.cuh"
 
-constexpr int WARPS = THREADS / 32, BINS = 2048, CAPACITY = 8192, WINDOW_WORDS = 4096;
-constexpr int BATCH = THREADS * LOADS * 4;  // scores that a block loads at once
-constexpr int SAMPLE_LOADS = 1024 / THREADS, SAMPLES = 4096, ATTEMPTS = 3;
-constexpr float LOWEST = -3.4028234663852886e38f;
+constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WARPS * SPAN, PITCH = 36;
+// ITEMS is odd, which avoids bank conflicts. AIM lies about as many of the sample's deviations from k as from CAPACITY.
+constexpr int ITEMS = 4096 / THREADS + 1, CAPACITY = ITEMS * THREADS, AIM = 2950, SAMPLED_ATTEMPTS = 3;
 
 struct Params {
   Tokens tokens;
@@ -22,13 +21,15 @@ struct Params {
 };
 
 struct Shared {
+  union {
+    float spans[STAGES][WARPS][32 * PITCH];
+    int picks[CAPACITY];
+  };
   uint2 candidates[CAPACITY];  // a score's bits and its position
-  int bins[BINS];              // zero between histograms; also stages the picks
-  u32 chosen[WINDOW_WORDS];
-  u16 chosen_before[WINDOW_WORDS];
-  int warp_sums[WARPS];
-  u32 warp_lows[WARPS], warp_highs[WARPS];
-  int bin, above, inside, count;
+  int bins[BINS];              // zero between histograms
+  u32 of_warps[2][WARPS];
+  int4 cut_bin;  // its number, the items above it, and those in it
+  int count;
 };
 
 // Unsigned keys that order as the scores do. Adding zero makes -0.0 equal 0.0.
@@ -36,39 +37,191 @@ DEVICE u32 key_of(float score) {
   const u32 bits = __float_as_uint(__fadd_rn(score, 0.0f));
   return bits ^ (u32(int(bits) >> 31) | 0x80000000u);
 }
-DEVICE float score_of(u32 key) { return __uint_as_float(key ^ (u32(int(~key) >> 31) | 0x80000000u)); }
+
+// What all threads of a block do together.
+struct Block {
+  Shared& s;
+  int turn = 0;  // two buffers, so that one barrier a call is enough
+
+  // Lane w gets the value of lane 31 of warp w % WARPS.
+  DEVICE u32 of_warps(u32 value) {
+    u32* values = s.of_warps[turn ^= 1];
+    if (threadIdx.x % 32 == 31) values[threadIdx.x / 32] = value;
+    __syncthreads();
+    return values[threadIdx.x % WARPS];
+  }
+
+  // `total` plus the values of the threads before this one. Then all values are added to `total`.
+  DEVICE int running_sum(int value, int& total) {
+    const int lane = threadIdx.x % 32;
+    int sum = value;
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+      asm volatile("{ .reg .s32 v; .reg .pred p; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.s32 %0, %0, v; }"
+                   : "+r"(sum)
+                   : "r"(step));
+    }
+    const int theirs = of_warps(sum);
+    const int before = total + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? theirs : 0) + sum - value;
+    total += __reduce_add_sync(ALL_LANES, lane < WARPS ? theirs : 0);
+    return before;
+  }
+};
 
 struct Row {
   const float* scores;
   int length;
 
-  DEVICE bool aligned() const { return reinterpret_cast<u64>(scores) % 16 == 0; }
-  // Four scores from a multiple of four on, with -inf from `stop` on.
-  DEVICE float4 load(int at, int stop) const {
-    if (aligned() && at + 4 <= stop) return __ldcg(reinterpret_cast<const float4*>(scores + at));
-    auto one = [&](int i) { return i < stop ? __ldcg(scores + i) : NEG_INF; };
-    return {one(at), one(at + 1), one(at + 2), one(at + 3)};
+  DEVICE int misalignment() const { return reinterpret_cast<u64>(scores) / 4 % 4; }
+};
+
+// ---- The threshold
+
+// The value of rank `rank`, from the largest down, among each LANES lanes.
+template <int LANES> DEVICE float lanes_ranked(float x, int rank) {
+  UNROLL for (int size = 2; size <= LANES; size *= 2) {
+    UNROLL for (int bit = size / 2; bit > 0; bit /= 2) {
+      const float other = __shfl_xor_sync(ALL_LANES, x, bit == size / 2 ? size - 1 : bit);
+      x = threadIdx.x & bit ? fminf(x, other) : fmaxf(x, other);
+    }
+  }
+  return __shfl_sync(ALL_LANES, x, rank);
+}
+
+// Each thread takes the best of several scores from all over the row: so many that about half of the threads should pass
+// the threshold. It is then a quantile of a warp, whatever the scores' distribution. Every block gets the same one.
+struct Sample {
+  static constexpr int BATCH = 3;
+  const float4* quads;
+  int loads, last;
+  float place, stride;
+  float4 batch[BATCH];
+
+  DEVICE Sample(const Row& row, int attempt) {
+    const int skipped = -row.misalignment() & 3;
+    quads = reinterpret_cast<const float4*>(row.scores + skipped), last = (row.length - skipped) / 4 - 1;
+    loads = u32(row.length) / 22000 + 1, stride = __fdividef(last + 1, loads);
+    // A scrambled place within each stratum makes a periodic row look typical.
+    const u32 seed = threadIdx.x + THREADS * attempt, scramble = seed * seed * 0x9e3779b1u;
+    place = (threadIdx.x % 32 * WARPS + threadIdx.x / 32 + scramble * 0x1p-32f) * stride / THREADS;
+  }
+
+  DEVICE void load(int first) {
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      batch[i] = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
+      if (first + i < loads) batch[i] = __ldcg(quads + min(last, int(place + (first + i) * stride)));
+    }
+  }
+
+  // A score that about `share` of the row exceeds. The first batch has been loaded.
+  DEVICE float estimate(Block& block, float share) {
+    float4 best = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
+    for (int first = BATCH;; load(first), first += BATCH) {
+      UNROLL for (float4 v : batch) best = {fmaxf(best.x, v.x), fmaxf(best.y, v.y), fmaxf(best.z, v.z), fmaxf(best.w, v.w)};
+      if (first >= loads) break;
+    }
+    // Neighbours often score alike, so they go to different lanes.
+    auto of_lane = [](float x, int flip) { return __shfl_xor_sync(ALL_LANES, x, flip); };
+    const float own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
+    const float passing = 1 - __powf(1 - fminf(share, 0.9f), 4 * loads);
+    const float quantile = lanes_ranked<32>(own, min(31, int(32.3f * passing)));
+    return __fadd_rn(lanes_ranked<WARPS>(__uint_as_float(block.of_warps(__float_as_uint(quantile))), WARPS / 2 - 1), 0.0f);
   }
 };
 
-DEVICE int warp_running_sum(int value) {
-  UNROLL for (int step = 1; step < 32; step *= 2) {
-    asm volatile("{ .reg .s32 v; .reg .pred p; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.s32 %0, %0, v; }"
-                 : "+r"(value)
-                 : "r"(step));
+// ---- The candidates
+
+DEVICE void copy_span(float* span, const Row& row, int first, int stop) {
+  const int lane = threadIdx.x % 32, left = stop - first;
+  const float* from = row.scores + first;
+  auto place = [&](int i) { return shared_address(span + i / 32 * PITCH + i % 32); };
+  if (row.misalignment()) {
+    for (int i = lane; i < min(left, SPAN); i += 32) copy4(place(i), from + i);
+  } else if (left > 0) {
+    UNROLL for (int i = 0; i < SPAN / 128; ++i) {
+      const int bytes = 4 * (left - 4 * lane - 128 * i);
+      if (left >= SPAN) copy16(place(4 * lane) + 16 * PITCH * i, from + 4 * lane + 128 * i);
+      else if (bytes > 0) copy_up_to_16(place(4 * lane) + 16 * PITCH * i, from + 4 * lane + 128 * i, min(bytes, 16));
+    }
   }
-  return value;
+  commit_copies();
 }
 
-// The sum of `value` over the threads before this one. A barrier must follow before the next call.
-DEVICE int sum_before(Shared& s, int value, int& total) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, running = warp_running_sum(value);
-  if (lane == 31) s.warp_sums[warp] = running;
-  __syncthreads();
-  const int sum = lane < WARPS ? s.warp_sums[lane] : 0;
-  total = __reduce_add_sync(ALL_LANES, sum);
-  return __reduce_add_sync(ALL_LANES, lane < warp ? sum : 0) + running - value;
+// A bit for each of 32 scores that exceeds the threshold, the first one highest. NaN and -inf never do.
+DEVICE u32 passing(const float* scores, float threshold) {
+  u32 bits = 0;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const float4 v = reinterpret_cast<const float4*>(scores)[i];
+    const float four[4] = {v.x, v.y, v.z, v.w};
+    UNROLL for (float score : four) bits = __funnelshift_l(__float_as_uint(__fsub_rn(threshold, score)), bits, 1);
+  }
+  return bits;
 }
+
+// Lists the scores from `first` to `stop` that exceed the threshold. Past the capacity they are only counted.
+DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, float threshold) {
+  const int warp = warp_uniform(threadIdx.x / 32);
+  int count = 0;
+  for (int stage = 0; first < stop; first += ROUND, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+    float* span = block.s.spans[stage][warp];
+    const float* own = span + threadIdx.x % 32 * PITCH;
+    const int position = first + 32 * threadIdx.x;
+    wait_copies<STAGES - 1>();
+    __syncwarp();
+    u32 bits = position < stop ? passing(own, threshold) & ~__funnelshift_rc(~0u, 0, stop - position) : 0;
+    uint2* to = block.s.candidates + block.running_sum(__popc(bits), count);
+    for (bits = count <= CAPACITY ? bits : 0; bits;) {
+      const int i = __clz(bits);
+      bits ^= 0x80000000u >> i;
+      *to++ = {__float_as_uint(own[i]), u32(position + i)};
+    }
+    __syncwarp();
+    copy_span(span, row, first + STAGES * ROUND + warp * SPAN, stop);
+  }
+  return count;
+}
+
+// Moves the blocks' lists behind the first one's, if they fit, and returns their length in all.
+DEVICE int join_lists(Shared& s, int own, int blocks) {
+  const int lane = threadIdx.x % 32, rank = cluster_rank();
+  if (threadIdx.x == 0) s.count = own;
+  cluster_sync();
+  const int theirs = lane < blocks ? *in_block(&s.count, lane) : 0, count = __reduce_add_sync(ALL_LANES, theirs);
+  uint2* to = in_block(s.candidates, 0) + __reduce_add_sync(ALL_LANES, lane < rank ? theirs : 0);
+  for (int i = threadIdx.x; count <= CAPACITY && rank > 0 && i < own; i += THREADS) to[i] = s.candidates[i];
+  cluster_sync();
+  return count;
+}
+
+struct Candidates {
+  int count;  // over the capacity if no threshold served
+  float threshold;
+};
+
+DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int blocks) {
+  const int share = blocks == 1 ? row.length : (u32(row.length - 1) / SPAN / blocks + 1) * SPAN;
+  const int first = cluster_rank() * share, stop = min(first + share, row.length), warp = warp_uniform(threadIdx.x / 32);
+  float aim = __fdividef(AIM, row.length);
+  _Pragma("unroll 1") for (int attempt = 0;; ++attempt) {
+    const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS;
+    Sample sample(row, attempt);
+    if (sampled) sample.load(0);
+    _Pragma("unroll 1") for (int stage = 0; stage < STAGES; ++stage) {
+      copy_span(block.s.spans[stage][warp], row, first + stage * ROUND + warp * SPAN, stop);
+    }
+    const float threshold = sampled ? sample.estimate(block, aim) : NEG_INF;
+    int count = list_candidates(block, row, first, stop, threshold);
+    if (blocks > 1) count = join_lists(block.s, count, blocks); else __syncthreads();
+    if (!sampled || (count <= CAPACITY && (count >= k || threshold == NEG_INF))) return {count, threshold};
+    aim *= fminf(3.0f, __fdividef(AIM, count + 1));
+  }
+}
+
+// ---- The cut. `each(visit)` calls visit(items) for batches that follow each other in order of position.
+
+struct Items {
+  u32 keys[ITEMS];  // 0 for none
+  int positions[ITEMS];
+};
 
 // The keys low..high hold `inside` items, of which the best `wanted` are still to be chosen.
 struct Range {
@@ -76,183 +229,88 @@ struct Range {
   int inside, wanted;
 };
 
-// `each(visit)` calls visit(key, position) for this thread's items, here and below.
-template <class Each> DEVICE Range whole_range(Shared& s, Each each, int wanted) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 low = ~0u, high = 0;
-  int count = 0;
-  each([&](u32 key, int) { low = min(low, key), high = max(high, key), ++count; });
-  low = __reduce_min_sync(ALL_LANES, low), high = __reduce_max_sync(ALL_LANES, high);
-  count = __reduce_add_sync(ALL_LANES, count);
-  if (lane == 0) s.warp_lows[warp] = low, s.warp_highs[warp] = high, s.warp_sums[warp] = count;
-  __syncthreads();
-  return {__reduce_min_sync(ALL_LANES, s.warp_lows[lane % WARPS]), __reduce_max_sync(ALL_LANES, s.warp_highs[lane % WARPS]),
-          __reduce_add_sync(ALL_LANES, lane < WARPS ? s.warp_sums[lane] : 0), wanted};
-}
-
-// Narrows the range around the cut until it holds at most `slack` unwanted items, or a single key.
-template <class Each> DEVICE Range narrow(Shared& s, Each each, Range range, int slack) {
-  constexpr int OWN = BINS / THREADS;
-  while (range.inside - range.wanted > slack && range.low < range.high) {
+// Narrows the range until all its items are wanted, or it is a single key.
+template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) {
+  Shared& s = block.s;
+  while (range.inside > range.wanted && range.low < range.high) {
     const u32 span = range.high - range.low;
-    const int shift = max(0, 21 - __clz(span));
-    // Bins count down from the best key.
-    each([&](u32 key, int) {
-      if (range.high - key <= span) atomicAdd(&s.bins[(range.high - key) >> shift], 1);
+    const int shift = max(0, __clz(BINS - 1) - __clz(span));
+    each([&](const Items& items) {  // bins count down from the best key
+      UNROLL for (int i = 0; i < ITEMS; ++i) {
+        const u32 depth = range.high - items.keys[i];
+        count_if(depth <= span, s.bins + (depth >> shift));
+      }
     });
     __syncthreads();
-    int counts[OWN], own = 0, total;
-    UNROLL for (int i = 0; i < OWN; ++i) own += counts[i] = s.bins[threadIdx.x * OWN + i];
-    UNROLL for (int i = 0; i < OWN; ++i) s.bins[threadIdx.x * OWN + i] = 0;
-    int above = sum_before(s, own, total);
-    UNROLL for (int i = 0; i < OWN; ++i) {
-      if (above < range.wanted && range.wanted <= above + counts[i]) {
-        s.bin = threadIdx.x * OWN + i, s.above = above, s.inside = counts[i];
-      }
-      above += counts[i];
+    int4& own = reinterpret_cast<int4*>(s.bins)[threadIdx.x];
+    const int counts[4] = {own.x, own.y, own.z, own.w};
+    own = {};
+    int total = 0, above = block.running_sum(counts[0] + counts[1] + counts[2] + counts[3], total);
+    UNROLL for (int i = 0; i < 4; above += counts[i++]) {
+      if (u32(range.wanted - 1 - above) < counts[i]) s.cut_bin = {int(4 * threadIdx.x + i), above, counts[i]};
     }
     __syncthreads();
-    const u32 skipped = u32(s.bin) << shift, high = range.high - skipped;
-    range = {high - min(span - skipped, (1u << shift) - 1), high, s.inside, range.wanted - s.above};
+    const int4 cut = s.cut_bin;
+    const u32 skipped = u32(cut.x) << shift, high = range.high - skipped;
+    range = {high - min(span - skipped, (1u << shift) - 1), high, cut.z, range.wanted - cut.y};
   }
   return range;
 }
 
 // Writes the positions of the best k items, ascending, then -1.
-template <class Each> DEVICE void choose(Shared& s, Each each, int length, int k, int* out) {
-  constexpr int OWN = WINDOW_WORDS / THREADS;
-  const Range cut = narrow(s, each, whole_range(s, each, k), 0);
-  int last_tie = length;
-  if (cut.inside > cut.wanted) {
-    auto ties = [&](auto visit) { each([&](u32 key, int at) { if (key == cut.low) visit(~u32(at), at); }); };
-    last_tie = ~narrow(s, ties, {~u32(length), ~0u, cut.inside, cut.wanted}, 0).low;
-  }
+template <class Each> DEVICE void choose(Block& block, Each each, Candidates candidates, int k, int* out) {
+  u32 best = 0;
+  each([&](const Items& items) { UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.keys[i]); });
+  best = __reduce_max_sync(ALL_LANES, block.of_warps(__reduce_max_sync(ALL_LANES, best)));
+  const Range cut = narrow(block, each, {key_of(candidates.threshold) + 1, best, candidates.count, k});
 
-  int found = 0;
-  for (int first = 0; first < length; first += 32 * WINDOW_WORDS) {
-    auto each_chosen = [&](auto visit) {
-      each([&](u32 key, int at) {
-        const bool chosen = key > cut.low || (key == cut.low && at <= last_tie);
-        if (chosen && u32(at - first) < 32 * WINDOW_WORDS) visit(u32(at - first) / 32, 1u << (at & 31), at);
-      });
-    };
-    uint4* own_words = reinterpret_cast<uint4*>(s.chosen + threadIdx.x * OWN);
-    const bool used = first + 32 * OWN * threadIdx.x < length;
-    each_chosen([&](u32 word, u32 bit, int) { atomicOr(&s.chosen[word], bit); });
-    __syncthreads();
-    int counts[OWN], own = 0, total;
-    UNROLL for (int i = 0; i < OWN / 4; ++i) {
-      const uint4 w = used ? own_words[i] : uint4{};
-      counts[4 * i] = __popc(w.x), counts[4 * i + 1] = __popc(w.y);
-      counts[4 * i + 2] = __popc(w.z), counts[4 * i + 3] = __popc(w.w);
+  int found = 0, ties = 0;
+  each([&](Items& items) {
+    int own = 0;
+    if (cut.inside > cut.wanted) {
+      UNROLL for (int i = 0; i < ITEMS; ++i) own += items.keys[i] == cut.low;
+      int tie = block.running_sum(own, ties);
+      UNROLL for (int i = 0; i < ITEMS; ++i) if (items.keys[i] == cut.low && tie++ >= cut.wanted) items.keys[i] = 0;
+      own = 0;
     }
-    UNROLL for (int i = 0; i < OWN; ++i) own += counts[i];
-    int before = found + sum_before(s, own, total);
-    UNROLL for (int i = 0; i < OWN; i += 2) {
-      if (used) reinterpret_cast<u32*>(s.chosen_before)[(threadIdx.x * OWN + i) / 2] = before | (before + counts[i]) << 16;
-      before += counts[i] + counts[i + 1];
-    }
-    found += total;
-    __syncthreads();
-    each_chosen([&](u32 word, u32 bit, int at) { s.bins[s.chosen_before[word] + __popc(s.chosen[word] & (bit - 1))] = at; });
-    __syncthreads();
-    UNROLL for (int i = 0; i < OWN / 4; ++i) if (used) own_words[i] = {};
-    if (first + 32 * WINDOW_WORDS < length) __syncthreads();
-  }
-  for (int i = threadIdx.x; i < k; i += THREADS) out[i] = i < found ? s.bins[i] : -1, s.bins[i] = 0;
-}
-
-// A run of four from each 1024th of the row, at a scrambled place so that a periodic row looks typical.
-DEVICE void load_samples(float4 (&samples)[SAMPLE_LOADS], const Row& row) {
-  UNROLL for (int i = 0; i < SAMPLE_LOADS; ++i) {
-    const u32 stratum = i * THREADS + threadIdx.x, scramble = stratum * stratum * 0x9e3779b1u >> 10;
-    samples[i] = row.load(4 * __umulhi(stratum << 22 | scramble, row.length / 4), row.length);
+    UNROLL for (int i = 0; i < ITEMS; ++i) own += items.keys[i] >= cut.low;
+    int* to = block.s.picks + block.running_sum(own, found);
+    UNROLL for (int i = 0; i < ITEMS; ++i) if (items.keys[i] >= cut.low) *to++ = items.positions[i];
+  });
+  __syncthreads();
+  UNROLL for (int i = 0; i < MAX_K; i += THREADS) {
+    const int at = i + threadIdx.x, pick = block.s.picks[at];
+    if (at < k) out[at] = at < found ? pick : -1;
   }
 }
 
-// A score that about `rank` of the samples reach. Every block of the cluster gets the same one.
-DEVICE float estimate(Shared& s, const float4 (&samples)[SAMPLE_LOADS], int rank) {
-  auto each = [&](auto visit) {
-    UNROLL for (int i = 0; i < SAMPLE_LOADS; ++i) {
-      const float scores[4] = {samples[i].x, samples[i].y, samples[i].z, samples[i].w};
-      UNROLL for (int j = 0; j < 4; ++j) if (scores[j] >= LOWEST) visit(key_of(scores[j]), 0);
+DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out) {
+  const Candidates candidates = find_candidates(block, row, k, blocks);
+  if (cluster_rank() > 0) return;
+  Items items;
+  if (candidates.count <= CAPACITY) {
+    UNROLL for (int i = 0; i < ITEMS; ++i) {
+      const uint2 candidate = block.s.candidates[threadIdx.x * ITEMS + i];
+      items.keys[i] = threadIdx.x * ITEMS + i < candidates.count ? key_of(__uint_as_float(candidate.x)) : 0;
+      items.positions[i] = candidate.y;
+    }
+    choose(block, [&](auto visit) { visit(items); }, candidates, k, out);
+    return;
+  }
+  auto whole_row = [&](auto visit) {
+    for (int first = 0; first < row.length; first += CAPACITY) {
+      UNROLL for (int i = 0; i < ITEMS; ++i) {
+        const int position = items.positions[i] = first + threadIdx.x * ITEMS + i;
+        const float score = position < row.length ? row.scores[position] : NEG_INF;
+        items.keys[i] = score > NEG_INF ? key_of(score) : 0;
+      }
+      visit(items);
     }
   };
-  const Range all = whole_range(s, each, rank);
-  return all.inside <= rank ? LOWEST : fmaxf(score_of(narrow(s, each, all, rank / 8).low), LOWEST);
+  choose(block, whole_row, candidates, k, out);
 }
 
-DEVICE void load_batch(float4 (&batch)[LOADS], const Row& row, int first, int stop) {
-  const int at = first + 4 * threadIdx.x;
-  if (row.aligned() && first + BATCH <= stop) {
-    UNROLL for (int i = 0; i < LOADS; ++i) batch[i] = __ldcg(reinterpret_cast<const float4*>(row.scores + at) + i * THREADS);
-  } else {
-    UNROLL for (int i = 0; i < LOADS; ++i) batch[i] = row.load(at + 4 * i * THREADS, stop);
-  }
-}
-
-// Appends the scores that reach the threshold to the candidates. Past the capacity they are only counted.
-DEVICE void keep_batch(Shared& s, const float4 (&batch)[LOADS], int first, float threshold) {
-  auto each_kept = [&](auto visit) {
-    UNROLL for (int i = 0; i < LOADS; ++i) {
-      const float scores[4] = {batch[i].x, batch[i].y, batch[i].z, batch[i].w};
-      UNROLL for (int j = 0; j < 4; ++j) if (scores[j] >= threshold) visit(scores[j], 4 * i * THREADS + j);
-    }
-  };
-  int own = 0, start = 0;
-  each_kept([&](float, int) { ++own; });
-  const int running = warp_running_sum(own);
-  if (threadIdx.x % 32 == 31) start = atomicAdd(&s.count, running);
-  const int stop = __shfl_sync(ALL_LANES, start, 31) + running;
-  if (stop > CAPACITY) return;
-  uint2* to = s.candidates + stop - own;
-  const u32 base = first + 4 * threadIdx.x;
-  each_kept([&](float score, int offset) { *to++ = {__float_as_uint(score), base + offset}; });
-}
-
-// Gathers the row's candidates in the cluster's first block and returns their count, or -1 if no threshold served.
-DEVICE int gather_candidates(Shared& s, const Row& row, int k, int blocks) {
-  const int rank = cluster_rank(), share = (row.length + 128 * blocks - 1) / (128 * blocks) * 128;
-  const int first = rank * share, stop = min(first + share, row.length);
-  const bool sampled = row.length > CAPACITY;
-  const float expected = float(k) * SAMPLES / row.length;
-  int sample_rank = expected + 5 * sqrtf(expected) + 2;
-
-  for (int attempt = 0; attempt < ATTEMPTS; ++attempt) {
-    float4 samples[SAMPLE_LOADS], batch[LOADS], next[LOADS];
-    if (sampled) load_samples(samples, row);
-    load_batch(batch, row, first, stop);
-    if (threadIdx.x == 0) s.count = 0;
-    if (!sampled) __syncthreads();
-    const float threshold = sampled ? estimate(s, samples, sample_rank) : LOWEST;
-    for (int at = first; at < stop; at += 2 * BATCH) {
-      if (at + BATCH < stop) load_batch(next, row, at + BATCH, stop);
-      keep_batch(s, batch, at, threshold);
-      if (at + 2 * BATCH < stop) load_batch(batch, row, at + 2 * BATCH, stop);
-      if (at + BATCH < stop) keep_batch(s, next, at + BATCH, threshold);
-    }
-
-    int count, before = 0;
-    if (blocks > 1) {
-      cluster_sync();
-      const int lane = threadIdx.x % 32, theirs = lane < blocks ? *in_block(&s.count, lane) : 0;
-      count = __reduce_add_sync(ALL_LANES, theirs), before = __reduce_add_sync(ALL_LANES, lane < rank ? theirs : 0);
-    } else {
-      __syncthreads();
-      count = s.count;
-    }
-    const bool served = count <= CAPACITY && (count >= k || threshold == LOWEST);
-    if (blocks > 1) {
-      uint2* to = in_block(s.candidates, 0) + before;
-      for (int i = threadIdx.x; served && rank > 0 && i < s.count; i += THREADS) to[i] = s.candidates[i];
-      cluster_sync();
-    }
-    if (served) return count;
-    sample_rank = max(1.0f, sample_rank * fminf(4.0f, (k + CAPACITY) / 2.0f / (count + 1)));
-    __syncthreads();
-  }
-  return -1;
-}
+// ---- The rows
 
 DEVICE void write_all_seen(const Sight& sight, int seen, int k, int* out) {
   for (int i = threadIdx.x; i < k; i += THREADS) {
@@ -266,60 +324,35 @@ DEVICE void write_all_seen(const Sight& sight, int seen, int k, int* out) {
   }
 }
 
-DEVICE void select_row(const Params& p, Shared& s, int index) {
-  const int k = p.k;
-  int* out = p.out + index * p.out_stride;
-  Row row = {p.scores + index * p.row_stride, 0};
-  Sight sight;
-  int seen = 0;
-  if (index < p.live_rows && p.tokens.slots) {
-    const int token = p.first_token + index, position = p.tokens.positions[token];
-    if (p.pass >= 0) row.scores = p.scores + i64(p.tokens.score_offsets[token]) * SCORE_TILE;
-    sight = Sight(p.tokens, token, p.cache_slots);
-    seen = sight.visible ? position + 1 : 0;
-    row.length = seen > k ? min(sight.visible, int(p.width)) : 0;
-  } else if (index < p.live_rows) {
-    row.length = min(p.lengths[index], int(p.width));
-  }
-  // Sharing a short row costs more than it saves.
-  const int blocks = row.length > SHARED_ROW ? cluster_size() : 1;
-  if (cluster_rank() >= blocks) return;
-  if (row.length <= 0) return write_all_seen(sight, seen, k, out);
-
-  const int count = gather_candidates(s, row, k, blocks);
-  if (cluster_rank() > 0) return;
-  if (count >= 0) {
-    for (int i = threadIdx.x; i < count; i += THREADS) s.candidates[i].x = key_of(__uint_as_float(s.candidates[i].x));
-    auto candidates = [&](auto visit) {
-      _Pragma("unroll 2") for (int i = threadIdx.x; i < count; i += THREADS) {
-        const uint2 candidate = s.candidates[i];
-        visit(candidate.x, candidate.y);
-      }
-    };
-    choose(s, candidates, row.length, k, out);
-  } else {
-    auto whole_row = [&](auto visit) {
-      for (int at = 4 * threadIdx.x; at < row.length; at += 4 * THREADS) {
-        const float4 four = row.load(at, row.length);
-        const float scores[4] = {four.x, four.y, four.z, four.w};
-        UNROLL for (int j = 0; j < 4; ++j) if (scores[j] >= LOWEST) visit(key_of(scores[j]), at + j);
-      }
-    };
-    choose(s, whole_row, row.length, k, out);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) topk(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_constant__ Params p) {
   __shared__ __align__(16) Shared s;
-  for (int i = threadIdx.x; i < BINS; i += THREADS) s.bins[i] = 0;
-  for (int i = threadIdx.x; i < WINDOW_WORDS; i += THREADS) s.chosen[i] = 0;
-  await_predecessor();
+  Block block = {s};
+  reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
+  // Packed scores come from a kernel that started after the plan was whole, so the plan can be read before it ends.
+  if (p.pass < 0) await_predecessor();
   admit_successor();
-  int first = 0, stop = p.rows;
-  if (p.pass > 0) first = p.tokens.pass_tokens[p.pass];
-  if (p.pass >= 0) stop = min(stop, p.tokens.pass_tokens[p.pass + 1]);
+  const int k = p.k, first = p.pass > 0 ? p.tokens.pass_tokens[p.pass] : 0;
+  const int stop = p.pass < 0 ? p.rows : min(int(p.rows), p.tokens.pass_tokens[p.pass + 1]);
+
   for (int index = first + cluster_index(); index < stop; index += cluster_count()) {
+    Row row = {p.scores + index * p.row_stride, 0};
+    Sight sight;
+    int seen = 0;
+    if (index < p.live_rows && p.tokens.slots) {
+      const int token = p.first_token + index, position = p.tokens.positions[token];
+      if (p.pass >= 0) row.scores = p.scores + i64(p.tokens.score_offsets[token]) * SCORE_TILE;
+      sight = Sight(p.tokens, token, p.cache_slots);
+      seen = sight.visible ? position + 1 : 0;
+      row.length = seen > k ? min(sight.visible, int(p.width)) : 0;
+    } else if (index < p.live_rows) {
+      row.length = min(p.lengths[index], int(p.width));
+    }
+    await_predecessor();
+    const int blocks = row.length > SHARED_ROW ? cluster_size() : 1;  // sharing a short row costs more than it saves
+    if (cluster_rank() >= blocks) continue;
+    int* out = p.out + index * p.out_stride;
+    if (row.length > 0) select_row(block, row, k, blocks, out); else write_all_seen(sight, seen, k, out);
     __syncthreads();
-    select_row(p, s, index);
   }
+  await_predecessor();  // this kernel's end must imply its predecessor's, also where it had no work
 }

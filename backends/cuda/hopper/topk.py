@@ -5,7 +5,7 @@ import functools
 from portable_nsa.ops import Problem, TopkCall
 
 from . import tuning
-from .launch import NO_TOKENS, Program, compile_errors, pack, pack_tokens, program, table_constants
+from .launch import NO_TOKENS, Program, compile_errors, constants, pack, pack_tokens, program, table_constants
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
@@ -20,8 +20,8 @@ def objections(problem: Problem) -> list[str]:
 
 @functools.cache
 def _program(settings: tuning.Topk, trees: bool) -> Program:
-    constants = table_constants(None) | {"TREES": trees}  # it reads no table
-    return program("topk", THREADS=settings.threads, LOADS=settings.loads, SHARED_ROW=settings.shared_row, **constants)
+    no_table = table_constants(None) | {"TREES": trees}
+    return program("topk", MAX_K=MAX_K, **constants(settings), **no_table)
 
 
 def run(units: int, call: TopkCall) -> None:

@@ -4,31 +4,36 @@ from typing import NamedTuple
 
 
 class Score(NamedTuple):
-    blocks: int  # for each multiprocessor
     stages: int
+    read_once: bool
+    from_registers: bool = False
+    relu_max: bool = False
 
 
 class Topk(NamedTuple):
     threads: int
-    loads: int  # of four scores, that a thread has in flight twice over
+    stages: int
+    blocks: int  # for each multiprocessor
     shared_row: int = 16384  # the longest row that a cluster leaves to one block
 
 
 class Narrow(NamedTuple):
+    octets: int  # of heads, that a block takes
     teams: int
-    team_warps: int
     stages: int
-    bulk: bool = True
+    blocks: int  # for each multiprocessor
+    read_once: bool = False
 
 
 OVERLAP = {"quantise": True, "score": True, "topk": True, "attend": True}
-PREFETCH = True
-TOPK_FEW_ROWS, TOPK_MANY_ROWS = Topk(1024, 4), Topk(512, 4)
+PREFETCH = False
+TOPK_FEW_ROWS, TOPK_MANY_ROWS = Topk(512, 2, 1), Topk(256, 2, 2)
+SCORE_BLOCKS = 0
 
 
-def score(columns: int) -> Score:
+def score(columns: int, read_once: bool) -> Score:
     """For a group whose tokens have this many index heads in all."""
-    return Score(4, 4) if columns <= 64 else Score(3, 5) if columns <= 128 else Score(2, 6)
+    return Score(3, read_once)
 
 
 def topk(rows: int, units: int) -> tuple[Topk, int]:
@@ -38,15 +43,13 @@ def topk(rows: int, units: int) -> tuple[Topk, int]:
     return TOPK_FEW_ROWS, _cluster(rows, units * 7 // 8, most=8)
 
 
-def narrow(heads: int, fp8: bool) -> Narrow:
-    if heads <= 8:
-        return Narrow(4, 1, 2) if fp8 else Narrow(3, 1, 2)
-    return Narrow(2, 2, 4 if fp8 else 3)
-
-
-def narrow_cluster(units_of_work: int, units: int) -> int:
-    """The blocks that share one token's picks. Two blocks fit on a multiprocessor."""
-    return _cluster(units_of_work, 2 * units, most=16)
+def narrow(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[Narrow, int]:
+    """The settings, and the blocks that share one token's picks."""
+    octets = 1 if heads <= 8 else 2
+    settings = Narrow(octets, 2, 4 if fp8 else 2, 2) if octets == 1 else Narrow(octets, 2, 4 if fp8 else 3, 1)
+    if tokens is None:
+        return settings, 1
+    return settings, _cluster(tokens * -(-heads // (8 * octets)), settings.blocks * units, most=16)
 
 
 def prefers_wide(heads: int, tokens: int | None, units: int) -> bool:
