@@ -1,5 +1,6 @@
 """The interface: plan once a step, then store, select and attend once a layer."""
 
+import types
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, overload
 
@@ -158,6 +159,38 @@ class SparseAttention:
             with current(self.device):
                 kernel.run(CommitCall(tokens, cache, path.contiguous()))
 
+    def warm(
+        self,
+        plan: Plan,
+        cache: Cache,
+        q: Rows,
+        latent: Rows | None,
+        index_q: Tensor | None,
+        index_k: Tensor | None,
+        index_weights: Tensor | None,
+        *,
+        sink: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> None:
+        """Compiles and loads each kernel that a layer can need with inputs like these, for any number of their rows.
+
+        It writes to neither the plan nor the cache. `index_q` is None for a layer that reuses a selection.
+        """
+        shape = self._layer(plan, cache).tokens.shape
+        # All of an empty batch is padding.
+        idle = self.plan(plan._batch.split(at=0)[0], max_requests=shape.max_requests, max_tokens=shape.max_tokens)
+        rows = self._layer(idle, cache).parts("q", q, (self.config.heads,))[0].shape[0]
+        picks = torch.full((rows, self.config.topk), -1, dtype=torch.int32, device=self.device)
+        while rows:
+            if index_q is not None or index_weights is not None:
+                self.select(idle, cache, _first(index_q, rows), _first(index_weights, rows))
+            self.store(idle, cache, _first(latent, rows), _first(index_k, rows))
+            self.attend(idle, cache, _first(q, rows), picks, sink=sink, return_lse=return_lse)  # type: ignore[call-overload]
+            rows = rows * 7 // 8  # finer than any kernel's buckets
+        for dtype in arguments.INTEGER_DTYPES if shape.trees else ():
+            path = torch.full((1, plan._batch._drafts or 1), -1, dtype=dtype, device=self.device)
+            self.commit(idle, cache, types.SimpleNamespace(path=path))
+
     def explain(self, plan: Plan, cache: Cache) -> str:
         """Which provider serves each operation, and why each other one does not."""
         with current(self.device):
@@ -251,6 +284,13 @@ def topk(scores: Tensor, lengths: arguments.Integers, k: int, *, kernels: dispat
         scores = scores.detach().float() if scores.stride(1) == 1 else scores.detach().float().contiguous()
         kernel.run(TopkCall(scores, arguments.on_device("lengths", counts, device).contiguous(), out))
         return out
+
+
+def _first(value: Any, rows: int) -> Any:
+    """The first rows of a tensor, or of each of a pair. Anything else is left for the call to refuse."""
+    if isinstance(value, tuple | list):
+        return tuple(_first(part, rows) for part in value)
+    return value[:rows] if isinstance(value, Tensor) and value.dim() else value
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:

@@ -42,7 +42,7 @@ class Layer:
         nope = rope = None
         if latent is not None:
             self._need("latent", "latent", self.cache.latent)
-            nope, rope = self._parts("latent", latent, ())
+            nope, rope = self.parts("latent", latent, ())
         if index_k is not None:
             self._need("index_k", "index", self.cache.index)
             dtypes = self.dtypes if nope is None else (nope.dtype,)
@@ -70,7 +70,7 @@ class Layer:
     ) -> AttendCall:
         config, device = self.config, self.device
         self._need("q", "latent", self.cache.latent)
-        nope, rope = self._parts("q", q, (config.heads,))
+        nope, rope = self.parts("q", q, (config.heads,))
         picks = self._rows("picks", picks, (None,), arguments.INTEGER_DTYPES)
         if picks.dtype != torch.int32:
             picks = picks.clamp(-1, 2**31 - 1).int()
@@ -98,7 +98,7 @@ class Layer:
             raise InputError(f"{name}: expected a row for each of {self.num_tokens} tokens, got {rows.shape[0]} rows")
         return rows
 
-    def _parts(self, name: str, value: Rows, heads: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    def parts(self, name: str, value: Rows, heads: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         widths = self.config.latent_dim, self.config.rope_dim
         if not isinstance(value, tuple | list):
             whole = _aligned(self._rows(name, value, (*heads, sum(widths)), self.dtypes))

@@ -62,6 +62,27 @@ def sweep(kernels, variants):
     }
 
 
+def missed_by_warming(kernels, variants, heads, new):
+    """The kernels with a variant that some size needs and `warm` did not launch."""
+    config, requests = nsa.Config.preset("glm-5", tp=64 // heads), 300 // new
+    attn, cache = (
+        nsa.SparseAttention(config, device="cpu", kernels=kernels),
+        nsa.Cache.allocate(config, 64, device="cpu"),
+    )
+    table, parents = torch.zeros(requests, 512, dtype=torch.int32), [-1, 0, 0, 1] if new > 1 else None
+    shapes = (heads, 576), (576,), (32, 128), (128,), (32,)
+    inputs = [torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in shapes]
+    plan = attn.plan(nsa.Batch.verify(table, [5000] * requests, new, parents=parents))
+    variants.clear()
+    attn.warm(plan, cache, *inputs)
+    warmed = {name: set(keys) for name, keys in variants.items()}
+    for size in range(1, requests + 1):
+        plan.update(nsa.Batch.verify(table, [5000] * size, new, parents=parents))
+        attn(plan, cache, *(rows[: size * new] for rows in inputs))
+        attn.commit(plan, cache, mock.Mock(path=torch.zeros(size, new, dtype=torch.int64)))
+    return [name for name, keys in variants.items() if keys != warmed.get(name)]
+
+
 def main():
     import triton
 
@@ -83,20 +104,36 @@ def main():
         mock.patch.multiple(launch.Program, launch=note_cuda, cubin=b""),
         mock.patch.object(launch, "_call"),
     ):
-        print(json.dumps({kernels: sweep(kernels, variants) for kernels in ("portable", "native")}))
+        choices = "portable", "native"
+        missed = [missed_by_warming(kernels, variants, *kind) for kernels in choices for kind in ((8, 4), (64, 1))]
+        print(json.dumps({"sweeps": {kernels: sweep(kernels, variants) for kernels in choices}, "missed": missed}))
 
 
-def test_lengths_need_one_variant_and_batch_sizes_a_few():
+def test_lengths_need_one_variant_and_batch_sizes_a_few_that_warm_covers():
     pytest.importorskip("triton")
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
-    found = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
+    found, missed = json.loads(subprocess.check_output([sys.executable, __file__], env=environment)).values()
+    assert missed == [[]] * 4
     assert "score.cu" in found["native"]["one step"]
     for kernels, sweeps in found.items():
         assert len(sweeps["one step"]) >= 7, "each operation launches a kernel"
         assert sweeps["lengths"] == sweeps["one step"], kernels
         for name, counts in sweeps.items():
             assert max(counts.values()) <= MOST_BUCKETS, (kernels, name, counts)
+
+
+def test_warm_writes_nothing(device):
+    attn, cache = nsa.SparseAttention(CONFIG, device=device), nsa.Cache.allocate(CONFIG, 2, device=device)
+    plan = attn.plan(nsa.Batch.verify(torch.tensor([[1, 0]], device=device), [62], 3, parents=[-1, 0, 0]))
+    shapes = (8, 576), (576,), (32, 128), (128,), (32,)
+    q, latent, *index = (torch.randn(3, *shape, dtype=torch.bfloat16, device=device) for shape in shapes)
+    attn.warm(plan, cache, q, latent, *index)
+    attn.warm(plan, cache, q.split((512, 64), -1), latent, None, None, None, return_lse=True)
+    assert not cache.latent.any() and not cache.index.any()
+    assert plan.slots.tolist() == [126, 127, 0]
+    with pytest.raises(nsa.InputError, match="index_weights"):
+        attn.warm(plan, cache, q, latent, *index[:2], None)
 
 
 if __name__ == "__main__":
