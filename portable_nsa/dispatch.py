@@ -144,6 +144,13 @@ def usable(target: Target) -> list[str]:
     return [provider.name for provider in providers() if not isinstance(load(provider, target), str)]
 
 
+def advice() -> str | None:
+    """What `info` tells a user whose machine has a GPU that their torch cannot use."""
+    from .backends.rocm import hip
+
+    return hip.advice()
+
+
 def operations(choice: str, target: Target) -> tuple[str, ...]:
     """The operations that a provider has. "auto" and "native" answer for all of them."""
     normalise(choice)

@@ -30,5 +30,8 @@ def _gpu(index: int) -> Target:
     card = torch.cuda.get_device_properties(index)
     shared = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
     if torch.version.hip:
-        return Target("rocm", card.gcnArchName.partition(":")[0], card.multi_processor_count, shared)
+        from .backends.rocm import hip
+
+        arch = card.gcnArchName.partition(":")[0]
+        return hip.refined(index, Target("rocm", arch, card.multi_processor_count, shared))
     return Target("cuda", f"sm_{card.major}{card.minor}", card.multi_processor_count, shared)

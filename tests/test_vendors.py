@@ -133,9 +133,6 @@ def test_the_adapters_own_kernels_compile_for_sm_90():
 
 def compile_adapters():
     """Nothing runs, so the libraries need only return tensors of the right shape."""
-    import compile_only
-
-    compiled = compile_only.install("sm_90")
     LIBRARIES["flash_mla"].flash_mla_sparse_fwd = lambda q, *_, **__: (
         q[..., :512].contiguous(),
         None,
@@ -154,8 +151,9 @@ def compile_adapters():
         picks = attn.select(plan, cache, torch.zeros(2, 32, 128).bfloat16(), torch.zeros(2, 32))
         attn.attend(plan, cache, torch.zeros(2, heads, 576).bfloat16(), picks, sink=sink, return_lse=sink is not None)
     nsa.topk(torch.zeros(1, 9), [9], 4, kernels="flashinfer")
-    print(*(kernel.name for kernel in compiled))
 
 
 if __name__ == "__main__":
-    compile_adapters()
+    from ci.hardware import cards, steps
+
+    print(*(kernel.name for kernel in steps.compiled(cards.CARDS["sm_90"], compile_adapters)))

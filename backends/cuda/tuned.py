@@ -5,6 +5,7 @@ they reach tcgen05 and spill nothing.
 """
 
 import torch
+import triton
 
 from ...kernels import provider
 from ...kernels.settings import Settings, Tiling
@@ -27,7 +28,7 @@ def settings(target: Target) -> Settings:
 
 
 def _topk(crowded: bool) -> Tiling:
-    return Tiling(keys=4096, warps=8, stages=1, occupancy=4) if crowded else Tiling(8192, 8, stages=1, occupancy=1)
+    return Tiling(keys=4096, warps=4, stages=1, occupancy=4) if crowded else Tiling(8192, 8, stages=1, occupancy=1)
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
@@ -35,7 +36,9 @@ def _score_hopper(columns: int, key_bytes: int) -> Tiling:
 
 
 def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
-    return Tiling(keys=128, warps=4 if columns <= 64 else 8, stages=2, occupancy=2 if columns <= 64 else 1)
+    if columns <= 64:
+        return Tiling(keys=128, warps=4, stages=2, occupancy=2)
+    return Tiling(keys=128 if columns <= 128 else 64, warps=8, stages=2, occupancy=1)
 
 
 def _attend_mma(heads: int, latent_format: str) -> tuple[int, Tiling]:
@@ -46,7 +49,8 @@ def _attend_mma(heads: int, latent_format: str) -> tuple[int, Tiling]:
 def _attend_hopper(heads: int, latent_format: str) -> tuple[int, Tiling]:
     if latent_format == "plain":
         return min(heads, 16), Tiling(keys=64, warps=4, stages=3, occupancy=1)
-    return 8, Tiling(keys=64, warps=4, stages=1, occupancy=2)
+    # Triton 3.6 keeps 8 heads on mma.sync. Later releases take wgmma, with which 64 keys spill.
+    return 8, Tiling(keys=64 if triton.__version__.startswith("3.6.") else 32, warps=4, stages=1, occupancy=2)
 
 
 def _attend_blackwell(heads: int, latent_format: str) -> tuple[int, Tiling]:

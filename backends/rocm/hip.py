@@ -3,6 +3,8 @@
 import functools
 from typing import Any, NamedTuple
 
+import torch
+
 from ...target import Target
 
 
@@ -15,8 +17,8 @@ class Survey(NamedTuple):
 def survey() -> Survey:
     try:
         from hip import hip
-    except ImportError:
-        return Survey((), "hip-python is not installed")
+    except ImportError as error:
+        return Survey((), f"hip-python cannot be imported: {error}")
     try:
         status, count = hip.hipGetDeviceCount()
         if int(status):
@@ -24,6 +26,23 @@ def survey() -> Survey:
         return Survey(tuple(_card(hip, index) for index in range(count)))
     except RuntimeError as error:  # the bindings load libamdhip64 at their first call
         return Survey((), f"the HIP runtime is unusable: {error}")
+
+
+def refined(index: int, by_torch: Target) -> Target:
+    """HIP's facts about a ROCm torch's device. Bindings for another release of ROCm could misread them all."""
+    cards = survey().cards
+    return cards[index][1] if index < len(cards) and cards[index][1].arch == by_torch.arch else by_torch
+
+
+def advice() -> str | None:
+    """For a user whose AMD card this torch cannot drive."""
+    if torch.version.hip or not (cards := survey().cards):
+        return None
+    name, card = cards[0]
+    return (
+        f"An AMD card is present ({name}, {card.arch}, {card.units} compute units, {card.shared_memory >> 10} KiB of "
+        f"LDS), but torch {torch.__version__} is not a ROCm build. Install one that is: see docs/hardware.md."
+    )
 
 
 def _card(hip: Any, index: int) -> tuple[str, Target]:
@@ -38,5 +57,5 @@ def _card(hip: Any, index: int) -> tuple[str, Target]:
     return _text(facts.name), Target("rocm", arch, facts.multiProcessorCount, facts.sharedMemPerBlock)
 
 
-def _text(field: bytes) -> str:
-    return bytes(field).partition(b"\0")[0].decode(errors="replace")
+def _text(field: str | bytes) -> str:
+    return field.decode(errors="replace") if isinstance(field, bytes) else field

@@ -1,13 +1,28 @@
 """A serving step of a benchmark workload, at its real sizes, for a card that only compiles. No tensor is touched."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from triton.compiler import CompiledKernel
 
 import portable_nsa as nsa
 from portable_nsa import dispatch, target
 from portable_nsa.bench.scene import GPU_PAGES
 from portable_nsa.bench.workloads import PAGE_SIZE, Workload
+from portable_nsa.target import Target
+
+from . import cards
 
 _VOCABULARY = 154_880
+
+
+def compiled(card: Target, work: Callable[..., None], *arguments: Any, **options: Any) -> list[CompiledKernel]:
+    """The distinct kernels that `work` launches on the card."""
+    launched: dict[str, CompiledKernel] = {}
+    with cards.pretend(card, lambda kernel, *_: launched.setdefault(kernel.hash, kernel)):
+        work(*arguments, **options)
+    return list(launched.values())
 
 
 def layer(workload: Workload, kernels: dispatch.Choice, index_format: str = "fp8", trees: bool = False) -> None:

@@ -31,5 +31,8 @@ def run(args: argparse.Namespace) -> int:
             status += f" ({exclusion})"
         lines.append(f"  {provider.name:<12}{status}")
     report = {"format": FORMAT, "version": VERSION, "environment": environment, "providers": providers}
+    if advice := dispatch.advice():
+        report["advice"] = advice
+        lines.insert(1, advice)
     print(json.dumps(report, indent=1) if args.json else "\n".join(lines))
     return 0

@@ -8,9 +8,10 @@ import numpy as np
 from .assembly import M0, Instruction, Operand
 from .memory import Buffer, GlobalMemory
 from .table import instruction
-from .wave import I64, LANE, LANES, TYPES, U16, U32, Wave
+from .wave import I32, I64, LANE, LANES, TYPES, U16, U32, Wave
 
 _CACHE_HINTS = ("sc0", "sc1", "nt")
+_MASKED = 1 << 31
 _WORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 _LOADS = {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2} | _WORDS
 _STORES = {"byte": 1, "byte_d16_hi": 1, "short": 2, "short_d16_hi": 2} | _WORDS
@@ -52,8 +53,10 @@ def _access(wave: Wave, step: Instruction, address: list[Operand], size: int) ->
 
     if space == "buffer":
         descriptor, offsets = address[1], term(address[0]) + offset
-        # A lane past the descriptor's size reads 0 and writes nothing. That is how Triton masks.
-        lanes = lanes & (offsets + size <= wave.read(descriptor.part(2)))
+        # A lane past the descriptor's size reads 0 and writes nothing. Triton masks that way, with one offset; a lane
+        # with any other has strayed, and is kept so that it faults.
+        lanes = lanes & ((offsets + size <= wave.read(descriptor.part(2))) | (offsets - offset != _MASKED))
+        offsets = offsets.astype(I32)
         addresses = (term(descriptor.part(0, 2)) & (1 << 48) - 1) + term(address[2]) + offsets
     else:
         addresses = term(address[0]) + term(address[1]) + offset

@@ -1,0 +1,58 @@
+"""Every kernel that the ten workloads launch compiles for each card, within its limits and on its matrix unit."""
+
+import re
+
+import pytest
+import triton
+
+from portable_nsa.bench.workloads import GROUPS, WORKLOADS
+
+from . import steps
+from .cards import CARDS
+from .resources import resources
+
+TRITON = "triton-" + ".".join(triton.__version__.split(".")[:2])
+NEVER_SPILL = ("gfx950", "sm_90", "sm_100")
+# What every matrix instruction of a kernel must match. Scores are fp8 wherever the card has fp8.
+MATRIX = {
+    "gfx950": {"_score": r"v_mfma.*_f8f6f4", "_attend": r"v_mfma_f32_16x16x32_b?f16"},
+    "gfx942": {"_score": r"v_mfma.*_fp8_fp8", "_attend": r"v_mfma_f32_16x16x16_b?f16"},
+    "sm_80": {"_score": r"mma\.sync.*\.f16\.f16", "_attend": r"mma\.sync"},
+    "sm_89": {"_score": r"mma\.sync.*\.e4m3\.e4m3", "_attend": r"mma\.sync"},
+    "sm_90": {"_score": r"wgmma.*\.e4m3\.e4m3", "_attend": r"wgmma|mma\.sync"},
+    "sm_100": {"_score": r"tcgen05\.mma.*f8f6f4", "_attend": r"tcgen05\.mma.*f16"},
+    "sm_120": {"_score": r"mma\.sync.*\.e4m3\.e4m3", "_attend": r"mma\.sync"},
+}
+LAYER = {"_plan", "_store", "_quantise", "_score", "_topk", "_attend"}
+
+
+@pytest.fixture(scope="module", params=CARDS, ids=lambda arch: f"{TRITON}-{arch}")
+def arch(request):
+    """A fixture, so that a card's tests are neighbours and mostly go to one worker, which compiles each kernel once."""
+    return request.param
+
+
+def check(arch, work, *arguments, **options):
+    """Returns the names of the kernels launched."""
+    # Hopper's CUDA C++ kernels have compile tests of their own; these are the ones behind them.
+    kernels = steps.compiled(CARDS[arch], work, *arguments, kernels="cuda" if arch == "sm_90" else "auto", **options)
+    for kernel in map(resources, kernels):
+        assert kernel.shared <= CARDS[arch].shared_memory, kernel
+        assert not (kernel.spilled and arch in NEVER_SPILL), kernel
+        if wanted := MATRIX[arch].get(kernel.name):
+            assert kernel.matrix and all(re.match(wanted, name) for name in kernel.matrix), kernel
+    return {kernel.name for kernel in kernels}
+
+
+@pytest.mark.parametrize("workload", GROUPS["main"], ids=lambda workload: workload.name)
+def test_workload(arch, workload):
+    assert check(arch, steps.layer, workload) >= LAYER
+
+
+def test_tree_over_preshuffled_keys(arch):
+    launched = check(arch, steps.layer, WORKLOADS["2"], index_format="fp8_preshuffled", trees=True)
+    assert launched >= LAYER | {"_merge", "walk", "_commit"}
+
+
+def test_sampling(arch):
+    assert check(arch, steps.sampling) >= {"summarise", "resolve", "walk", "draw"}

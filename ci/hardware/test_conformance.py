@@ -1,0 +1,56 @@
+"""Conformance cases through the public interface, the ROCm dispatch and the compiled kernels, on the emulator."""
+
+import os
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+from portable_nsa import dispatch, selfcheck, target
+from portable_nsa.conformance.case import Size
+from portable_nsa.conformance.cases import CASES
+from portable_nsa.conformance.subject import execute
+from portable_nsa.ops import OPERATIONS
+
+# Every operation, cache format and kind of batch. EMULATE_ALL=1 takes every small case instead.
+CHOSEN = """
+    plan/mixed plan/tree plan/outruns-table
+    store/fp8 store/plain store/raw-and-preshuffled store/rounding store/slot-outside-cache
+    topk/k-77 topk/narrower-than-k
+    select/verify select/plain select/preshuffled select/tree select/real-k
+    attend/verify attend/raw attend/plain-64-heads attend/sink-and-lse-fp8-8-heads attend/ignored-picks-tree
+    accept/greedy-trees accept/draft-probs accept/top-p
+    commit/fp8 commit/plain commit/raw-and-preshuffled
+    layer/one-call
+""".split()  # noqa: SIM905
+SMALL = [name for name, case in CASES.items() if case.size is Size.SMALL and not case.graph]
+
+
+@pytest.mark.parametrize("case", SMALL if os.environ.get("EMULATE_ALL") == "1" else CHOSEN, ids="rocm-{}".format)
+def test_case(emulated, case):
+    try:
+        execute(CASES[case], "cpu", "rocm")
+    except nsa.UnsupportedError as objection:
+        if case in CHOSEN:
+            raise
+        pytest.skip(f"unsupported: {objection}")
+    assert emulated, "no kernel was launched"
+
+
+def test_auto_takes_the_rocm_kernels_and_refuses_the_other_flavour(emulated):
+    config, native = nsa.Config.preset("glm-5", tp=8), target.CPU.fp8
+    assert native == {"gfx950": torch.float8_e4m3fn, "gfx942": torch.float8_e4m3fnuz}[target.CPU.arch]
+    attn, cache = nsa.SparseAttention(config), nsa.Cache.allocate(config, 1)
+    plan = attn.plan(nsa.Batch.verify(torch.zeros(1, 1).int(), [3], 2, parents=[-1, 0]))
+    chosen = [line for line in attn.explain(plan, cache).splitlines() if not line.startswith(" ")]
+    assert chosen == [f"{operation}: rocm" for operation in OPERATIONS if operation != "accept"]
+    (other,) = {torch.float8_e4m3fn, torch.float8_e4m3fnuz} - {native}
+    with pytest.raises(nsa.UnsupportedError, match=f"{target.CPU.arch} reads {native}, but the cache holds {other}"):
+        attn.store(plan, nsa.Cache.allocate(config, 1, fp8=other), torch.ones(2, 576).bfloat16(), None)
+
+
+@pytest.mark.parametrize("operation", ["plan", "store", "commit"])
+def test_the_self_check_passes(emulated, operation):
+    kernel = dispatch.load(dispatch.find("rocm"), target.CPU)[operation]
+    assert selfcheck.failure(operation, kernel, target.CPU, None, torch.device("cpu")) is None
+    assert emulated

@@ -1,0 +1,121 @@
+"""The adapters of aiter and TensorRT-LLM, interpreted around stand-ins. ci/hardware has what touches the real ones."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import stand_ins
+import torch
+
+import portable_nsa as nsa
+from ci.hardware import aiter_cases
+from portable_nsa import UnsupportedError, dispatch, target
+from portable_nsa.conformance import cases
+from portable_nsa.conformance.subject import execute
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+from portable_nsa.backends.cuda import trtllm  # noqa: E402
+from portable_nsa.backends.rocm import aiter  # noqa: E402
+from portable_nsa.kernels.settings import Settings  # noqa: E402
+
+CASES = cases.CASES | aiter_cases.CASES
+SERVED = {
+    "trtllm": "attend/plain-8-heads attend/plain-128-heads",
+    "trtllm-fp8": "attend/raw",
+    "aiter": "attend/plain-8-heads attend/plain-64-heads topk/ties topk/not-finite topk/k-77 "
+    + " ".join(aiter_cases.CASES),
+    "aiter-fp8": "attend/raw",
+}
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Makes the adapters providers of a CPU."""
+    dispatch.operations("portable", target.CPU)  # prepares the interpreter
+    monkeypatch.setattr(dispatch, "PROVIDERS", [provider._replace(serves=()) for provider in dispatch.PROVIDERS])
+    monkeypatch.setattr(trtllm.vendor, "library", lambda _: stand_ins)
+    library = SimpleNamespace(mla=stand_ins, top_k_per_row_decode=stand_ins.top_k_per_row_decode)
+    monkeypatch.setattr(aiter, "_library", lambda: library)
+    monkeypatch.setattr(trtllm, "_WORKSPACE_BYTES", 16)
+    # The interpreter's time goes by programs.
+    monkeypatch.setattr(aiter.tuned, "settings", lambda card: Settings(card.units, quantise_rows=1024))
+    monkeypatch.setattr(aiter.aiter_scores, "_PARTS", 2)
+    for name in ("pa_mqa_logits", "fp8_mqa_logits"):
+        monkeypatch.setitem(sys.modules, f"aiter.ops.triton.attention.{name}", stand_ins)
+    yield library
+    dispatch.load.cache_clear()
+    dispatch.choose.cache_clear()
+
+
+@pytest.mark.parametrize(("provider", "case"), [(name, case) for name in SERVED for case in SERVED[name].split()])
+def test_the_adapter_keeps_the_contract(installed, provider, case):
+    execute(CASES[case], "cpu", provider)
+
+
+@pytest.mark.parametrize("provider", ["trtllm", "aiter"])
+def test_padding_trees_and_junk_picks_in_several_calls(installed, monkeypatch, provider):
+    monkeypatch.setattr(trtllm, "_MOST_TOKENS", 4)
+    monkeypatch.setattr(aiter, "_MOST_TOKENS", 4)
+    config, random = nsa.Config(5, 32, 0.1), torch.Generator().manual_seed(0)
+    cache = nsa.Cache.allocate(config, 3, page_size=96, latent_format="plain")
+    cache.latent.normal_(generator=random)[0] = torch.nan  # slot 0 stands in for an empty list
+    table = torch.tensor([[2, 1], [9, 1], [1, 1]])
+    batch = nsa.Batch.verify(table, [150, 100, -1], 3, parents=[-1, 0, 0], page_size=96)
+    q = torch.randn(11, 5, 576, generator=random).bfloat16()
+    picks = torch.stack([torch.randperm(170, generator=random) - 9 for _ in q])
+    picks[1] = -1
+    outputs = []
+    for kernels in (provider, "reference"):
+        attn = nsa.SparseAttention(config, kernels={"attend": kernels})
+        plan = attn.plan(batch)
+        outputs.append(attn.attend(plan, cache, q, picks).float().flatten(1))
+        with pytest.raises(nsa.CapacityError, match="outside the cache"):
+            plan.check()
+    assert ((outputs[0] - outputs[1]).norm(dim=1) <= 1e-2 * outputs[1].norm(dim=1)).all()
+
+
+@pytest.mark.parametrize(
+    ("provider", "case", "reason"),
+    [
+        ("aiter", "select/verify", "would misread unshuffled pages of 64"),
+        ("aiter", "select/plain", "needs fp8 index keys"),
+        ("aiter", "select/page-size-48-preshuffled", "power of two"),
+        ("aiter", "select/fnuz", "needs torch.float8_e4m3fn, not torch.float8_e4m3fnuz"),
+        ("aiter", "faults/far-index-page-select", "within 2 GiB"),
+        ("aiter", "faults/far-plain-page-attend", "within 2 GiB"),
+        ("aiter", "attend/raw", "would round queries to fp8.*add '-fp8'"),
+        ("aiter", "attend/verify", "reads 'plain' rows, not 'fp8'"),
+        ("aiter", "attend/sink-and-lse-plain-8-heads", "takes no sink"),
+        ("aiter-fp8", "attend/fnuz-raw", "needs torch.float8_e4m3fn"),
+        ("trtllm", "attend/raw", "would round queries to fp8"),
+        ("trtllm", "attend/fp16-plain", "needs bf16 queries"),
+        ("trtllm", "attend/page-stride", "needs a contiguous cache"),
+        ("trtllm", "attend/page-size-7", "divisible by 32"),
+    ],
+)
+def test_the_adapter_objects_to_what_its_library_would_misread(installed, provider, case, reason):
+    with pytest.raises(UnsupportedError, match=f"{provider}: .*{reason}"):
+        execute(CASES[case], "cpu", provider)
+
+
+def test_an_aiter_whose_top_k_is_unstable_is_refused(installed):
+    installed.top_k_per_row_decode = lambda logits, next_n, seqLens, indices, numRows, stride0, stride1: None
+    with pytest.raises(UnsupportedError, match="no `stable`"):
+        nsa.topk(torch.zeros(1, 4), [4], 2, kernels="aiter")
+
+
+@pytest.mark.parametrize(
+    ("folder", "code", "reason"),
+    [
+        ("aiter", "raise AssertionError('imported')", "not AMD's: PyPI's package"),
+        ("aiter/ops", "raise RuntimeError('rocminfo is missing')", "cannot start.*without ROCm: rocminfo is missing"),
+    ],
+)
+def test_an_unusable_aiter_gives_its_reason(tmp_path, monkeypatch, folder, code, reason):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "aiter" / "__init__.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UnsupportedError, match=reason):
+        aiter.BF16.load(target.CPU)

@@ -1,0 +1,147 @@
+"""On a GPU where a provider has never run, it passes a self-check at set-up or steps aside.
+
+The GPU is the CPU under another name, and its providers are the reference with faults planted.
+"""
+
+import dataclasses
+import sys
+import types
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+from portable_nsa import dispatch, selfcheck, target
+from portable_nsa.ops import OPERATIONS, Kernel
+from portable_nsa.reference import provider as reference
+
+CONFIG = nsa.Config(heads=2, index_heads=4, scale=0.0625, topk=64, latent_dim=128)
+RIGHT = reference.load(target.CPU)
+
+
+def after(operation, spoil):
+    def run(call):
+        RIGHT[operation].run(call)
+        spoil(call)
+
+    return run
+
+
+def reversed_heads(call):
+    return RIGHT["score"].run(call._replace(weights=call.weights.flip(1)))
+
+
+def wrong_in_prefill(call):
+    return reversed_heads(call) if call.num_tokens > 16 else RIGHT["score"].run(call)
+
+
+def wrong_over_raw_rows(call):
+    RIGHT["attend"].run(call._replace(scale=call.scale * 2) if call.cache._layout.latent_format == "fp8_raw" else call)
+
+
+def does_not_compile(call):
+    raise RuntimeError("no such instruction")
+
+
+FAULTS = {
+    "slots-off-by-one": ("plan", after("plan", lambda call: call.tokens.slots.add_(1)), "slots differ"),
+    "no-index-keys": ("store", lambda call: RIGHT["store"].run(call._replace(index_k=None)), "a cache of"),
+    "reversed-heads": ("score", reversed_heads, "pick other positions"),
+    "wrong-in-prefill": ("score", wrong_in_prefill, "pick other positions"),
+    "last-pick-lost": ("topk", after("topk", lambda call: call.out[:, -1].fill_(-1)), "out differ"),
+    "two-percent": ("attend", after("attend", lambda call: call.out.mul_(1.02)), "relative error is 0.0"),
+    "writes-nothing": ("attend", lambda call: None, "relative error is nan"),
+    "wrong-over-raw-rows": ("attend", wrong_over_raw_rows, "over 'fp8_raw' rows"),
+    "does-not-compile": ("attend", does_not_compile, "RuntimeError: no such instruction"),
+    "always-greedy": ("accept", lambda call: RIGHT["accept"].run(call._replace(uniforms=None)), "tokens differ"),
+    "moves-nothing": ("commit", lambda call: None, "a cache of"),
+}
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """The kernels of the first of two native providers, for a test to replace."""
+    kernels = dict(RIGHT)
+    monkeypatch.setitem(sys.modules, "tuned_for_test", types.SimpleNamespace(load=lambda _: kernels))
+    providers = [
+        dispatch.Provider("vendor", reference.__name__, native=False),
+        dispatch.Provider("tuned", "tuned_for_test", native=True),
+        dispatch.Provider("plain", reference.__name__, native=True),
+        dispatch.find("reference"),
+    ]
+    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
+    monkeypatch.setattr(target, "CPU", target.Target("rocm", "gfx950", 2, 64 << 10))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv(dispatch.SELF_CHECK_VARIABLE, raising=False)
+    yield kernels
+    for remembered in (dispatch.load, dispatch.choose, dispatch._self_check):
+        remembered.cache_clear()
+
+
+def step(attn):
+    """Runs every operation, and returns what `explain` says."""
+    cache, ones = nsa.Cache.allocate(CONFIG, 2), torch.ones(2, 4, 192, dtype=torch.bfloat16)
+    plan = attn.plan(nsa.Batch.verify(torch.tensor([[0, 1]]), [70], 2, parents=[-1, 0]))
+    attn(plan, cache, ones[:, :2], ones[:, 0], ones[..., :128], ones[:, 0, :128], ones[..., 0])
+    attn.commit(plan, cache, nsa.accept([[0, 0]], torch.zeros(1, 2, 5), plan=plan))
+    nsa.topk(torch.zeros(1, 5), [5], 2)
+    return attn.explain(plan, cache)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_right_provider_is_checked_once_at_set_up_and_never_in_a_step(tuned, monkeypatch):
+    checked, check, random_state = [], selfcheck.failure, torch.get_rng_state()
+    monkeypatch.setattr(
+        selfcheck, "failure", lambda operation, *rest: checked.append(operation) or check(operation, *rest)
+    )
+    attn = nsa.SparseAttention(CONFIG)
+    assert checked == list(OPERATIONS) and torch.equal(torch.get_rng_state(), random_state)
+    explained = step(attn) + step(nsa.SparseAttention(CONFIG))
+    assert checked == list(OPERATIONS)
+    assert "attend: tuned" in explained and "not vendor: on gfx950 it serves only when named" in explained
+    assert "not plain: it stands in only if tuned fails its self-check" in explained
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_catches(fault):
+    operation, run, symptom = FAULTS[fault]
+    assert symptom in selfcheck.failure(operation, Kernel(run), target.CPU, CONFIG, torch.device("cpu"))
+
+
+def test_a_wrong_provider_steps_aside_from_that_operation_with_a_warning(tuned):
+    tuned["attend"] = Kernel(FAULTS["two-percent"][1])
+    with pytest.warns(RuntimeWarning, match="tuned steps aside from 'attend' on gfx950.*relative error"):
+        attn = nsa.SparseAttention(CONFIG)
+    explained = step(attn)
+    assert "attend: plain" in explained and "not tuned: failed its self-check" in explained
+    assert "score: tuned" in explained
+    with pytest.raises(nsa.UnsupportedError, match="tuned: failed its self-check"):
+        step(nsa.SparseAttention(CONFIG, kernels="tuned"))
+
+
+def test_a_call_without_set_up_is_checked_too(tuned):
+    tuned["topk"] = Kernel(FAULTS["last-pick-lost"][1])
+    with pytest.warns(RuntimeWarning, match="steps aside from 'topk'"):
+        assert nsa.topk(torch.arange(5.0)[None], [5], 2).tolist() == [[3, 4]]
+
+
+def test_the_variable_turns_it_off(tuned, monkeypatch):
+    tuned["topk"] = Kernel(FAULTS["last-pick-lost"][1])
+    monkeypatch.setenv(dispatch.SELF_CHECK_VARIABLE, "0")
+    assert nsa.topk(torch.arange(5.0)[None], [5], 2).tolist() == [[3, -1]]
+
+
+@pytest.mark.parametrize("sizes", [{"latent_dim": 48, "rope_dim": 0, "index_dim": 6}, {"topk": 1}, {"topk": 100_000}])
+def test_unusual_models_can_be_checked(sizes):
+    config = dataclasses.replace(CONFIG, **sizes)
+    for operation in selfcheck.BY_MODEL:
+        assert selfcheck.failure(operation, RIGHT[operation], target.CPU, config, torch.device("cpu")) is None
+        assert selfcheck.failure(operation, Kernel(does_not_compile), target.CPU, config, torch.device("cpu"))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_the_triton_kernels_pass_on_this_gpu(operation, device):
+    card = target.of(device)
+    kernel = dispatch.load(dispatch.find(card.vendor), card)[operation]
+    assert selfcheck.failure(operation, kernel, card, nsa.Config.preset("glm-5", tp=8), device) is None
