@@ -57,8 +57,9 @@ class Backend(base_attn_backend.AttentionBackend):
         self.req_to_token_pool, self.token_to_kv_pool = model_runner.req_to_token_pool, model_runner.token_to_kv_pool
         self.kv_cache_dtype = model_runner.kv_cache_dtype
         self.runner_ids = getattr(model_runner, "runner_ids", None)
-        model = model_runner.model_config
-        config = nsa.Config.from_pretrained(model.hf_config, tp=get_parallel().attn_tp_size)
+        # 0.5.17 sizes EAGLE's mask by this, and a request can run past the context as far as the table goes.
+        self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
+        config = nsa.Config.from_pretrained(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
         self._settings: dict[str, Any] = {
             "device": self.req_to_token_pool.req_to_token.device,
             "kernels": options.kernels(),

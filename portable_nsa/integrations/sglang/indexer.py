@@ -29,12 +29,12 @@ def forward(
         picks = q_lora.new_full((len(q_lora), indexer.index_topk), -1, dtype=torch.int32)
     else:
         backend, cache = _backend_and_cache(indexer, forward_batch, layer_id)
-        query, key, weights = indexer._get_q_k_bf16(q_lora, x, positions, False, forward_batch)
+        query = indexer.wq_b(q_lora)[0].unflatten(1, (indexer.n_heads, indexer.head_dim))
+        key, weights = _key_and_weights(indexer, _unquantised(x))
+        _apply_rope(indexer, positions, query, key)
         backend.attn.store(backend.plan, cache, None, key)
         if not return_indices:
             return None
-        if weights is None:  # unless one projection made them with the key
-            weights = indexer.weights_proj(_unquantised(x))[0]
         # SGLang multiplies the scores by a positive constant too, which changes no pick.
         picks = backend.attn.select(backend.plan, cache, query, weights)
     return dsa_indexer.maybe_capture_indexer_topk(layer_id, dsa_indexer._broadcast_indexer_topk_from_rank0(picks))
@@ -44,12 +44,26 @@ def store_keys(indexer: Any, x: Hidden, positions: Tensor, forward_batch: Any, l
     """For a draft's prefill in 1.0.1, which fills the cache without attending."""
     if not is_empty(forward_batch):
         backend, cache = _backend_and_cache(indexer, forward_batch, layer_id)
-        backend.attn.store(backend.plan, cache, None, indexer._get_k_bf16(x, positions))
+        key, _ = _key_and_weights(indexer, _unquantised(x))
+        _apply_rope(indexer, positions, torch.empty_like(key).unsqueeze(1), key)
+        backend.attn.store(backend.plan, cache, None, key)
 
 
-def unrotated(indexer: Any, x: Tensor) -> Tensor:
-    """The library applies the Hadamard rotation as it quantises."""
-    return x
+def _key_and_weights(indexer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    if indexer.use_dsa_indexer_fusion:
+        key, weights = indexer.wk_weights_proj(x)[0].split([indexer.head_dim, indexer.n_heads], dim=1)
+    else:
+        key, weights = indexer.wk(x)[0], indexer.weights_proj(x)[0]
+    return indexer.k_norm(key.contiguous()), weights
+
+
+def _apply_rope(indexer: Any, positions: Tensor, query: Tensor, key: Tensor) -> None:
+    """In place, on the first values of each head. Only some of SGLang's RoPE kernels work in place themselves."""
+    if width := indexer.rope_head_dim:
+        parts = query[..., :width], key[:, None, :width]
+        for part, rotated in zip(parts, indexer.rotary_emb(positions, *parts), strict=True):
+            if rotated.data_ptr() != part.data_ptr():
+                part.copy_(rotated.reshape(part.shape))
 
 
 def _backend_and_cache(indexer: Any, forward_batch: Any, layer_id: int) -> tuple[Backend, nsa.Cache]:

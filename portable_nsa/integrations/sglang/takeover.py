@@ -35,7 +35,6 @@ def apply() -> None:
         _DSA + "DeepseekSparseAttnBackend": backend.Backend,
         _DSA + "DeepseekSparseAttnMultiStepBackend": backend.DraftBackends,
         _INDEXER + "forward": indexer.forward,
-        _INDEXER + "_maybe_rotate": indexer.unrotated,
     }
     if sglang.__version__.startswith("1."):
         replacements[_INDEXER + "forward_k_only"] = indexer.store_keys

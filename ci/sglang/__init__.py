@@ -1,0 +1,1 @@
+"""The `sglang` target of the matrix: the plugin inside the real SGLang."""

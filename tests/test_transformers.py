@@ -1,0 +1,207 @@
+"""An enabled transformers model against the unmodified one. Every prompt is longer than top-k."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+
+from small_models import ARCHITECTURES, TOPK, small_model  # noqa: E402
+
+from portable_nsa.integrations.transformers import enable  # noqa: E402
+
+PLAIN = {"latent_format": "plain", "index_format": "plain", "kernels": "reference"}
+GREEDY = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+both = pytest.mark.parametrize("name", ARCHITECTURES)
+
+
+@functools.cache
+def pair(name):
+    """The unmodified model, and an enabled copy, in fp32."""
+    stock = small_model(name, layers=3 if name == "glm" else 2).requires_grad_(False)
+    ours = copy.deepcopy(stock)
+    enable(ours, **PLAIN)
+    return stock, ours
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(1, 256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(*lengths):
+    mask = (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths).unsqueeze(1)).long()
+    return {"input_ids": tokens(*mask.shape) * mask, "attention_mask": mask}
+
+
+def cache_of(output):
+    return output.cache if "cache" in output else output.past_key_values
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+
+
+@both
+def test_logits_match_and_depend_on_the_selection(name):
+    stock, ours = pair(name)
+    ids = tokens(2, 130)
+    expected = stock(ids).logits
+    assert_close(ours(ids).logits, expected)
+    assert_close(ours(inputs_embeds=ours.get_input_embeddings()(ids), use_cache=False).logits, expected)
+    dense = small_model(name, layers=len(stock.model.layers), index_topk=130)
+    assert (dense(ids).logits - expected).abs().max() > 0.1
+
+
+@both
+def test_a_cache_continues_as_it_grows_and_after_a_crop(name):
+    stock, ours = pair(name)
+    ids = tokens(1, 200)
+    cache = cache_of(ours(ids[:, :40]))  # two pages, which the next call outgrows
+    ours(torch.cat([ids[:, 40:150], tokens(1, 9, seed=1)], dim=1), past_key_values=cache)
+    cache.crop(-9)
+    steps = [ours(part, past_key_values=cache).logits for part in ids[:, 150:].split([1, 4, 45], dim=1)]
+    assert_close(torch.cat(steps, dim=1), stock(ids).logits[:, 150:])
+    assert cache.get_seq_length() == 200
+
+
+@both
+def test_left_padded_batches_generate_the_same_tokens(name):
+    stock, ours = pair(name)
+    inputs = left_padded(TOPK + 60, TOPK + 5, 3)
+    expected, got = (
+        model.generate(**inputs, **GREEDY, output_logits=True, return_dict_in_generate=True) for model in (stock, ours)
+    )
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+def test_padding_may_be_anywhere():
+    stock, ours = pair("glm")
+    ids, mask = tokens(3, 100), torch.ones(3, 100, dtype=torch.long)
+    mask[0, 80:], mask[1, 20:30], mask[2] = 0, 0, 0
+    got = ours(ids, attention_mask=mask).logits
+    assert_close(got[mask == 1], stock(ids, attention_mask=mask).logits[mask == 1])
+    assert got.isfinite().all()
+
+
+@both
+def test_prompt_lookup_accepts_and_rejects_drafts(name):
+    stock, ours = pair(name)
+    # A bias steers the model along the prompt and then away from it, so that both happen.
+    prompt = torch.cat([tokens(1, 70), torch.tensor([[7, 8, 9, 10, 11, 12, 13, 7]])], dim=1)
+    options = GREEDY | {"sequence_bias": [[[7, 8], 50.0], [[8, 9], 50.0], [[9, 10], 50.0]]}
+    widths = []
+    hook = ours.lm_head.register_forward_hook(lambda module, inputs, out: widths.append(out.shape[1]))
+    got = ours.generate(prompt, prompt_lookup_num_tokens=5, **options)
+    hook.remove()
+    assert torch.equal(got, stock.generate(prompt, **options))
+    assert len(widths) < GREEDY["max_new_tokens"] < sum(widths)
+
+
+def test_beam_search_matches():
+    stock, ours = pair("deepseek")
+    inputs, options = left_padded(TOPK + 10, TOPK + 3), GREEDY | {"num_beams": 3, "num_return_sequences": 2}
+    assert torch.equal(ours.generate(**inputs, **options), stock.generate(**inputs, **options))
+
+
+def test_a_copy_of_a_cache_or_of_a_model_is_its_own():
+    stock, ours = pair("deepseek")
+    ids = tokens(1, 90)
+    cache = cache_of(ours(ids[:, :80]))
+    branch, twin = copy.deepcopy(cache), copy.deepcopy(ours)
+    ours(ids[:, 80:85], past_key_values=cache)
+    twin.model.layers[0].self_attn.o_proj.weight.zero_()
+    twin(ids[:, 80:], past_key_values=branch)
+    assert_close(ours(ids[:, 85:], past_key_values=cache).logits, stock(ids).logits[:, 85:])
+    assert not torch.allclose(twin(ids).logits, ours(ids).logits, atol=0.1)
+
+
+def test_a_call_that_fails_leaves_the_cache_as_it_was():
+    stock, ours = pair("deepseek")
+    ids = tokens(1, 200)
+    cache = cache_of(ours(ids[:, :70]))
+    hook = ours.model.layers[0].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ours(ids[:, 70:], past_key_values=cache)  # only the first layer has grown
+    hook.remove()
+    assert_close(ours(ids[:, 70:72], past_key_values=cache).logits, stock(ids[:, :72]).logits[:, 70:])
+
+
+def test_a_wrapped_up_projection_is_absorbed():
+    stock, ours = pair("deepseek")
+    wrapped = copy.deepcopy(ours)
+    for layer in wrapped.model.layers:
+        linear = layer.self_attn.kv_b_proj
+        layer.self_attn.kv_b_proj = torch.nn.Sequential(linear)
+        layer.self_attn.kv_b_proj.in_features = linear.in_features
+    assert_close(wrapped(tokens(1, 70)).logits, stock(tokens(1, 70)).logits)
+
+
+@both
+@pytest.mark.parametrize("latent_format", ["fp8", "fp8_raw"])
+def test_bf16_with_fp8_caches_stays_near(name, latent_format, device):
+    """Rounding swaps a few picks, which random weights magnify. So the yardstick is how far dense attention lies."""
+    stock, inputs = pair(name)[0], left_padded(160, 120)
+    ours = copy.deepcopy(stock).to(device, torch.bfloat16)
+    enable(ours, latent_format=latent_format)
+    on_device = {key: value.to(device) for key, value in inputs.items()}
+    cache = cache_of(ours(*(value[:, :150] for value in on_device.values())))
+    got = ours(on_device["input_ids"][:, 150:], on_device["attention_mask"], past_key_values=cache).logits.float().cpu()
+    expected = stock(**inputs).logits[:, 150:]
+    dense = small_model(name, layers=len(stock.model.layers), index_topk=160)(**inputs).logits[:, 150:]
+    assert (got - expected).norm() < 0.5 * (dense - expected).norm()
+    assert ours.generate(**on_device, **GREEDY).shape == (2, 168)
+
+
+def test_only_that_model_changes():
+    stock, ours = pair("glm")
+    assert type(cache_of(stock(tokens(1, 4))).layers[0]) is not type(cache_of(ours(tokens(1, 4))).layers[0])
+    assert ours.state_dict().keys() == stock.state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda model, ids: copy.deepcopy(model).train()(ids), "training"),
+        (lambda model, ids: model(inputs_embeds=torch.zeros(1, 4, 256, requires_grad=True)), "gradients"),
+        (lambda model, ids: model(ids, output_attentions=True), "output_attentions"),
+        (lambda model, ids: model(ids, attention_mask=torch.ones(1, 1, 4, 4)), "custom attention_mask"),
+        (lambda model, ids: model(ids, position_ids=torch.tensor([[0, 1, 0, 1]])), "packed sequences"),
+        (lambda model, ids: model.generate(ids, cache_implementation="static", **GREEDY), "StaticCache"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_by_name(call, named):
+    with pytest.raises(nsa.UnsupportedError, match=named):
+        call(pair("deepseek")[1], tokens(1, 4))
+
+
+def test_a_cache_that_does_not_fit_the_call_is_refused():
+    stock, ours = pair("deepseek")
+    ids = tokens(1, 4)
+    cache = cache_of(ours(ids))
+    for named, call in {
+        "one that this model filled": lambda: ours(ids, past_key_values=cache_of(stock(ids))),
+        "only a model that was enabled": lambda: stock(ids, past_key_values=cache),
+        "expected one of 2 sequences": lambda: ours(tokens(2, 4), past_key_values=cache),
+        r"expected shape \[1, 8\]": lambda: ours(ids, torch.ones(1, 4), past_key_values=cache),
+        "masked as they were": lambda: ours(ids, (torch.arange(8) > 0)[None], past_key_values=cache),
+    }.items():
+        with pytest.raises(nsa.InputError, match=named):
+            call()
+
+
+@pytest.mark.parametrize("option", ["latent_format", "index_format", "kernels"])
+def test_a_bad_option_changes_nothing(option):
+    model = copy.deepcopy(pair("deepseek")[0])
+    with pytest.raises(nsa.InputError, match=option):
+        enable(model, **{option: "int4"})
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_another_model_is_refused():
+    with pytest.raises(nsa.InputError, match="got Linear"):
+        enable(torch.nn.Linear(1, 1))
