@@ -232,6 +232,7 @@ def test_every_provider_of_a_stage_is_checked_and_compared_with_auto(pool, monke
     assert score["refused"] == ["picky"] and list(score["us"]) == list(topk["us"]) == ["reference"]
     assert topk["failures"]["wrong"].startswith("Mismatch: picks of token")
     assert attend["auto"] == "reference" and attend["us"]["slow"] > 3e5
+    assert not providers.compare(Scene(VERIFY, pool, copies=1), ["picky"])["topk"]["failures"]
     assert report.over_fastest(attend) == 1 and report.over_fastest(attend | {"auto": "slow"}) > 1
 
 
@@ -268,6 +269,17 @@ def test_the_first_call_is_timed_in_a_process_of_its_own():
 def test_planning_and_storing_are_one_launch_each(device):
     for counts in overheads.launches(device, "native").values():
         assert (counts["plan.update"], counts["store"]) == (1, 1)
+
+
+def test_a_measurement_that_crashes_leaves_the_others_in_the_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(WORKLOADS, "verify", VERIFY)
+    monkeypatch.setattr(overheads, "launches", lambda *_: 1 / 0)
+    monkeypatch.setattr(dispatch, "PROVIDERS", [dispatch.find("reference")])
+    saved = tmp_path / "report.json"
+    assert main(["bench", "--device", "cpu", "--rows", "verify,launches", "--providers", "--json", str(saved)]) == 1
+    table = capsys.readouterr().out
+    assert "launches: FAILED: ZeroDivisionError" in table and table.count("(auto)") == 3
+    assert json.loads(saved.read_text())["rows"][0]["results"]["reference"]["us"]["total"] > 0
 
 
 def test_command_writes_a_report_that_loads_and_draws(tmp_path, monkeypatch, capsys):

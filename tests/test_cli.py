@@ -110,6 +110,7 @@ def test_a_planted_fault_fails_the_job(run_small, monkeypatch, plant, cause):
         ("run --kernels softmax=portable", "kernels' operation: expected one of"),
         ("info --device cuda:99", "this torch sees"),
         ("bench --rows 11", "rows: expected one of"),
+        ("bench --providers tensorrt", "providers: expected one of"),
         ("bench --peers tensorrt", "peers: expected one of"),
         ("bench --json {folder}/missing/report.json", "its folder is missing"),
         ("bench --json {folder}", "it is a folder"),

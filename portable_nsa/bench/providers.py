@@ -1,6 +1,6 @@
 """Every provider of each stage on a scene, beside the one that `kernels="auto"` takes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .. import dispatch, target
@@ -11,12 +11,17 @@ from .stages import Stages
 from .timing import time_us
 
 
-def compare(scene: Scene) -> dict[str, dict[str, Any]]:
-    """For each stage: auto's provider, each provider's microseconds, and those that object or fail."""
+def compare(scene: Scene, names: Collection[str] = ()) -> dict[str, dict[str, Any]]:
+    """For each stage: auto's provider, each provider's microseconds, and those that object or fail.
+
+    `names` limits the others, which by default are all that are usable.
+    """
     results = {}
     for stage, chosen in Stages(scene, "auto").providers.items():
         times, refused, failures = {}, [], {}
         for name in _offering(stage, scene):
+            if names and name != chosen and name not in names:
+                continue
             try:
                 if (stages := _served_by(name, stage, scene)) is None:
                     refused.append(name)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
+from .checks import Mismatch
 from .workloads import K, Workload
 
 FORMAT, VERSION = "portable-nsa-bench", 1
@@ -35,6 +36,12 @@ def describe(workload: Workload) -> Row:
         "capacity": workload.capacity or max(workload.contexts),
         "latent_format": workload.latent_format,
     }
+
+
+def failure(error: Exception) -> Row:
+    """What stands in the report instead of a measurement."""
+    kind = "" if isinstance(error, UnsupportedError | Mismatch) else f"{type(error).__name__}: "
+    return {"error": kind + " ".join(str(error).split())}
 
 
 def label(row: Row) -> str:

@@ -1,14 +1,12 @@
 """Measures workloads, and yields the report's rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import ModuleType
 
 import torch
 
 from .. import dispatch
-from ..errors import UnsupportedError
 from . import floor, providers, report
-from .checks import Mismatch
 from .peers import Peers
 from .scene import GPU_PAGES, Pool, Scene
 from .stages import Stages
@@ -21,14 +19,18 @@ def measure(
     kernels: Mapping[str, dispatch.Choice],
     peers: Mapping[str, ModuleType],
     limits: floor.Ceilings | None,
-    each_provider: bool = False,
+    compared: Collection[str] | None = None,
 ) -> Iterator[report.Row]:
-    """`kernels` holds the choices to compare, by label. One that is refused or wrong gets an error and no time."""
+    """`kernels` holds the choices to compare, by label. One that is refused or wrong gets an error and no time.
+
+    `compared` names the providers to time each stage with; if it is empty, all are.
+    """
     on_gpu = device.type == "cuda"
     pool = Pool(device, GPU_PAGES if on_gpu else max((sum(workload.pages) for workload in workloads), default=1))
     for workload in workloads:
         scene = Scene(workload, pool, None if on_gpu else 1)
-        yield _row(scene, kernels, peers, limits) | {"providers": providers.compare(scene) if each_provider else {}}
+        row = _row(scene, kernels, peers, limits)
+        yield row | {"providers": {} if compared is None else providers.compare(scene, compared)}
         if on_gpu:
             torch.cuda.empty_cache()  # each graph had a memory pool of its own
 
@@ -42,8 +44,8 @@ def _row(
             stages = Stages(scene, choice)
             results[name] = stages.measure()
             picks = stages.picks
-        except (UnsupportedError, Mismatch) as error:
-            results[name] = {"error": " ".join(str(error).split())}
+        except Exception as error:  # one row's failure must not lose the others
+            results[name] = report.failure(error)
     row = {**report.describe(scene.workload), "results": results, "peers": None}
     row.update(floor_us=None, distinct_picks=None)
     if picks is not None:

@@ -11,8 +11,7 @@ import torch
 
 from .. import arguments, dispatch
 from ..bench import accept, floor, overheads, peers, report, suite, summary, workloads
-from ..bench.checks import Mismatch
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..plan import current
 from . import common
 
@@ -29,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernels", nargs="+", metavar="K", help=kernels)
     others = f"of {', '.join(peers.MODULES)}, or none (default: all that are installed)"
     parser.add_argument("--peers", nargs="+", default=list(peers.MODULES), metavar="PEER", help=others)
-    parser.add_argument("--providers", action="store_true", help="also time each stage with every usable provider")
+    compared = "also time each stage with these providers, or without names with all that are usable"
+    parser.add_argument("--providers", nargs="*", metavar="NAME", help=compared)
     common.add_device(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the report to FILE")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw it as .svg, .png or .pdf; needs matplotlib")
@@ -79,6 +79,9 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     wanted = [name for name in _split(args.peers) if name != "none"]
     for name in wanted:
         arguments.one_of("peers", name, peers.MODULES)
+    compared = None if args.providers is None else _split(args.providers)
+    for name in compared or ():
+        arguments.one_of("providers", name, [provider.name for provider in dispatch.providers()])
     if not on_gpu and args.device is None:
         raise InputError("bench needs a GPU, and torch sees none. To time the reference, try --device cpu --rows 1")
     with current(device), torch.no_grad():
@@ -95,7 +98,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             "rows": [],
         }
         _show_heading(results, with_columns=bool(chosen))
-        for row in suite.measure(chosen, device, kernels, modules, limits, args.providers):
+        for row in suite.measure(chosen, device, kernels, modules, limits, compared):
             results["rows"].append(row)
             print(*report.lines(row), sep="\n", flush=True)
         measures: dict[str, _Measure] = {
@@ -113,8 +116,8 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
 def _outcome(measure: _Measure, device: torch.device, choice: dispatch.Choice) -> dict[str, Any]:
     try:
         return measure(device, choice)
-    except (UnsupportedError, Mismatch) as error:
-        return {"error": " ".join(str(error).split())}
+    except Exception as error:  # the rows that were measured before must still be written
+        return report.failure(error)
 
 
 def _load(path: Path) -> dict[str, Any]:
