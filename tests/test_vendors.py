@@ -29,7 +29,7 @@ SERVED = {
     """,
     "deepgemm": """
         select/mixed select/tree select/tree-64-heads select/24-heads select/int64-table select/page-stride
-        select/many-passes select/workspace-below-one-row select/strided-with-out select/pages-outside-cache
+        select/many-passes select/workspace-of-one-row select/strided-with-out select/pages-outside-cache
         select/plan-larger-than-batch faults/only-padding
     """,
     "flashinfer": """
