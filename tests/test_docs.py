@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from portable_nsa import dispatch
 from portable_nsa.cli import _COMMANDS, main
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,6 +39,11 @@ def test_local_links_lead_to_files(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [name for name in map(name_of, PAGES[1:]) if f"({name})" not in readme] == []
+
+
+def test_every_provider_is_documented():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    assert [provider.name for provider in dispatch.PROVIDERS if f"`{provider.name}`" not in page] == []
 
 
 @pytest.mark.parametrize("command", _COMMANDS)
