@@ -9,8 +9,8 @@ from portable_nsa.ops import OPERATIONS
 
 
 def for_all(check, device, kernels, *, examples, slow_examples):
-    """Calls `check(draw, subject)` on seeded examples: fewer, and unshrunk, where each is interpreted or compiled."""
-    quick = kernels == "reference"
+    """Calls `check(draw, subject)` on seeded examples: fewer, and unshrunk, in the interpreter and on a GPU."""
+    quick = kernels == "reference" and device.type == "cpu"
 
     @settings(
         max_examples=examples if quick else slow_examples,

@@ -74,7 +74,7 @@ def test_move_reads_all_before_it_writes(device):
         scene.cache.move(convert([source for source, _ in pairs]), convert([destination for _, destination in pairs]))
         pool.expect(expected)
 
-    for_all(check, device, "reference", examples=100, slow_examples=0)
+    for_all(check, device, "reference", examples=100, slow_examples=30)
 
 
 @pytest.mark.parametrize(

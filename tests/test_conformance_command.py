@@ -8,12 +8,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from portable_nsa import InputError, cli
-from portable_nsa.conformance import runner
+from portable_nsa.conformance import runner, worker
+from portable_nsa.conformance.case import Case, Size
 from portable_nsa.conformance.report import Report, Result, Status
 
 ROOT = Path(__file__).parents[1]
@@ -143,6 +146,17 @@ def test_a_worker_that_cannot_start_blames_no_case(tmp_path, monkeypatch, capsys
     assert "could not start" in report.error
     assert report.error in capsys.readouterr().err
     assert [result.status for result in report.results] == [Status.NOT_RUN]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")])
+@pytest.mark.parametrize(
+    ("size", "free", "status"),
+    [(Size.SMALL, 1 << 20, "not run"), (Size.SMALL, 70 << 30, "failed"), (Size.MEDIUM, 70 << 30, "not run")],
+)
+def test_a_full_card_is_not_the_kernels_fault(monkeypatch, error, size, free, status):
+    monkeypatch.setattr(worker, "_free_bytes", lambda _: free)
+    case = Case("topk/hungry", ("topk",), mock.Mock(side_effect=error), size)
+    assert worker.judge(case, torch.device("cpu"), "reference").status == status
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ from .report import Result, Status
 from .subject import execute, rounds_queries
 
 _TRACE_FRAMES = 6
+_AMPLE_BYTES = 4 << 30
+_NO_MEMORY = "needs more free memory on the device"
 
 
 class Task(NamedTuple):
@@ -53,7 +55,8 @@ def serve(connection: Connection, device: torch.device, fenced: bool) -> None:
             task = connection.recv()
             case = CASES[task.case]
             result = judge(case, device, task.kernels, fenced)
-            healthy = result.status is not Status.FAILED or _survived(case, device)
+            broke_off = result.status is Status.FAILED or result.message == _NO_MEMORY
+            healthy = not broke_off or _survived(case, device)
             connection.send(Reply(result, healthy, _packages() - known))
 
 
@@ -70,8 +73,8 @@ def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -
     except UnsupportedError as refusal:
         status, message = Status.UNSUPPORTED, objections(refusal)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) and case.size is not Size.SMALL:
-            status, message = Status.NOT_RUN, "needs more free memory on the device"
+        if _lacks_memory(error, case, device):
+            status, message = Status.NOT_RUN, _NO_MEMORY
         else:
             frames = "".join(traceback.format_tb(error.__traceback__, limit=-_TRACE_FRAMES))
             status, message = Status.FAILED, f"{type(error).__name__}: {error}\n{frames}".rstrip()
@@ -83,6 +86,22 @@ def objections(refusal: UnsupportedError) -> str:
     _, *reasons = str(refusal).splitlines() or [""]
     reasons = [reason.strip() for reason in reasons if not reason.endswith("rules it out")]
     return "; ".join(reasons) or str(refusal)
+
+
+def _lacks_memory(error: Exception, case: Case, device: torch.device) -> bool:
+    """Whether the machine is to blame. A small case that exhausts a card with room to spare is the kernel's fault."""
+    # The driver's own refusal, unlike that of torch's allocator, has no class.
+    if not isinstance(error, torch.OutOfMemoryError) and "error: out of memory" not in str(error):
+        return False
+    return case.size is not Size.SMALL or _free_bytes(device) < _AMPLE_BYTES
+
+
+def _free_bytes(device: torch.device) -> int:
+    """What other processes have left to this one."""
+    try:
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+    except RuntimeError:
+        return 0
 
 
 def _end_with_runner() -> None:
