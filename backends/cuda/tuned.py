@@ -24,7 +24,7 @@ def settings(target: Target) -> Settings:
         return Settings(target.units, native, score=_score_hopper, topk=_topk, attend=_attend_hopper)
     if capability // 10 == 10:
         return Settings(target.units, native, score=_score_blackwell, topk=_topk, attend=_attend_blackwell)
-    return Settings(target.units, native, attend=_attend_mma)
+    return Settings(target.units, native, attend=_attend_mma if native else _attend_without_fp8)
 
 
 def _topk(crowded: bool) -> Tiling:
@@ -44,6 +44,11 @@ def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
 def _attend_mma(heads: int, latent_format: str) -> tuple[int, Tiling]:
     """Where a program may have as little as 99 KiB of shared memory."""
     return min(heads, 16), Tiling(keys=32, warps=4, stages=1, occupancy=2)
+
+
+def _attend_without_fp8(heads: int, latent_format: str) -> tuple[int, Tiling]:
+    """Decoding fp8 by hand takes the registers that a second 16 keys would need."""
+    return min(heads, 16), Tiling(keys=32 if latent_format == "plain" else 16, warps=4, stages=1, occupancy=2)
 
 
 def _attend_hopper(heads: int, latent_format: str) -> tuple[int, Tiling]:

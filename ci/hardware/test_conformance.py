@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch, selfcheck, target
+from portable_nsa import dispatch, target
 from portable_nsa.conformance.case import Size
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.subject import execute
@@ -49,8 +49,17 @@ def test_auto_takes_the_rocm_kernels_and_refuses_the_other_flavour(emulated):
         attn.store(plan, nsa.Cache.allocate(config, 1, fp8=other), torch.ones(2, 576).bfloat16(), None)
 
 
-@pytest.mark.parametrize("operation", ["plan", "store", "commit"])
-def test_the_self_check_passes(emulated, operation):
-    kernel = dispatch.load(dispatch.find("rocm"), target.CPU)[operation]
-    assert selfcheck.failure(operation, kernel, target.CPU, None, torch.device("cpu")) is None
-    assert emulated
+@pytest.mark.filterwarnings("error:portable_nsa")
+def test_set_up_checks_every_operation_and_passes(emulated, monkeypatch):
+    monkeypatch.delenv(dispatch.SELF_CHECK_VARIABLE)
+    dispatch._self_check.cache_clear()
+    nsa.SparseAttention(nsa.Config(heads=8, index_heads=32, scale=0.0625, topk=64))
+    assert {kernel.name for kernel, _, _ in emulated} >= {
+        "_plan",
+        "_store",
+        "_score",
+        "_topk",
+        "_attend",
+        "draw",
+        "_commit",
+    }

@@ -1,6 +1,8 @@
 """How a vector instruction's modifiers pick its sources and place its result: SDWA, op_sel and DPP."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +58,12 @@ def deliver(wave: Wave, step: Instruction, result: np.ndarray, keeps_other_half:
 
 def _origins(step: Instruction) -> tuple[np.ndarray, np.ndarray]:
     """The lane from which each lane takes its first source, and whether there is one. A row is 16 lanes."""
-    ((kind, amount),) = ((name, step.modifiers[name]) for name in _SHUFFLES if name in step.modifiers)
+    ((kind, amount),) = (item for item in step.modifiers.items() if item[0] in _SHUFFLES)
+    return _shuffle(kind, tuple(amount) if kind == "quad_perm" else amount)
+
+
+@functools.cache
+def _shuffle(kind: str, amount: Any) -> tuple[np.ndarray, np.ndarray]:
     row, exists = LANE & ~15, LANE >= 0
     match kind:
         case "quad_perm":
