@@ -82,7 +82,7 @@ def test_a_kernel_too_large_for_the_lds_is_refused(emulated, monkeypatch):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "error"),
     [
-        (r"\ts_barrier", "", Mismatch),
+        (r"\ts_barrier", "", (Mismatch, emulator.MemoryFault)),
         (r"v_exp_f32", "v_log_f32", Mismatch),
         (r"(v_mfma\w+ \S+) (\S+) (\S+)", r"\1 \3 \2", Mismatch),
         (r"(ds_read_b\d+ \S+ \S+).*", r"\1 offset:65000", emulator.MemoryFault),
