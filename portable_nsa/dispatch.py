@@ -208,7 +208,7 @@ def _candidates(
             yield provider.name, f"has no '{operation}' kernel"
         elif target.arch in _PROVEN or provider not in PROVIDERS or provider.name == "reference":
             yield provider.name, kernels[operation]
-        elif failure := _self_check(provider, operation, target, config if operation in selfcheck.BY_MODEL else None):
+        elif failure := _self_check(provider, operation, target, selfcheck.model(operation, config)):
             yield provider.name, failure
         else:
             # The providers after it are spared their checks, so none of them may serve.
@@ -217,7 +217,7 @@ def _candidates(
 
 
 @functools.cache
-def _self_check(provider: Provider, operation: str, target: Target, config: Config | None) -> str | None:
+def _self_check(provider: Provider, operation: str, target: Target, config: Config) -> str | None:
     """Why the provider steps aside from this operation, if it does."""
     kernels, device = load(provider, target), arguments.resolve_device(None)
     assert not isinstance(kernels, str)

@@ -34,9 +34,15 @@ class _Wrong(Exception):
     pass
 
 
-def failure(operation: str, kernel: Kernel, target: Target, config: Config | None, device: torch.device) -> str | None:
+def model(operation: str, config: Config | None) -> Config:
+    """The sizes at which to check. Models that compile the same kernels get the same, and so share one check."""
+    if config is None or operation not in BY_MODEL:
+        return _ANY_MODEL
+    return dataclasses.replace(config, topk=min(config.topk, _MOST_PICKS), scale=_ANY_MODEL.scale)
+
+
+def failure(operation: str, kernel: Kernel, target: Target, config: Config, device: torch.device) -> str | None:
     """What went wrong, if anything did, on each cache format that the kernel takes."""
-    config = dataclasses.replace(config, topk=min(config.topk, _MOST_PICKS)) if config else _ANY_MODEL
     try:
         with torch.no_grad(), _free_to_wait(device):
             for step in _steps(operation, kernel, target, config, device):
@@ -79,7 +85,7 @@ class _Step:
         stored: dict[str, Any] = {"page_size": page, "latent_format": latent_format, "index_format": index_format}
         stored["hadamard"] = config.index_dim.bit_count() == 1
         self.cache = Cache.allocate(config, width, fp8=target.fp8, device=device, **stored)
-        self._stored = stored | {"fp8": target.fp8}
+        self._stored: dict[str, Any] = stored | {"fp8": target.fp8}
         orders = [torch.randperm(width, generator=self._generator, device="cpu") for _ in range(requests)]
         table, limits = torch.stack(orders).to(device, torch.int32), (requests, self.count)
         schedule = Schedule.fit(config, width * page, *limits, _WORKSPACE_BYTES, False)

@@ -1,5 +1,6 @@
 """The adapters of aiter and TensorRT-LLM, interpreted around stand-ins. ci/hardware has what touches the real ones."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import torch
 
 import portable_nsa as nsa
 from ci.hardware import aiter_cases
-from portable_nsa import UnsupportedError, dispatch, target
+from portable_nsa import UnsupportedError, dispatch, selfcheck, target
 from portable_nsa.conformance import cases
 from portable_nsa.conformance.subject import execute
 
@@ -98,6 +99,21 @@ def test_padding_trees_and_junk_picks_in_several_calls(installed, monkeypatch, p
 def test_the_adapter_objects_to_what_its_library_would_misread(installed, provider, case, reason):
     with pytest.raises(UnsupportedError, match=f"{provider}: .*{reason}"):
         execute(CASES[case], "cpu", provider)
+
+
+@pytest.mark.parametrize(
+    ("provider", "operation"), [("aiter", "score"), ("aiter", "topk"), ("aiter", "attend"), ("trtllm-fp8", "attend")]
+)
+def test_the_self_check_reaches_the_library(installed, monkeypatch, provider, operation):
+    def check():
+        kernel = dispatch.load.__wrapped__(dispatch.find(provider), target.CPU)[operation]
+        return selfcheck.failure(operation, kernel, target.CPU, nsa.Config(8, 32, 0.0625, topk=32), torch.device("cpu"))
+
+    assert check() is None
+    monkeypatch.setattr(stand_ins, "_attend", lambda q, rows, scale: rows[0, :512].float())
+    monkeypatch.setattr(stand_ins, "_scores", lambda q, keys, scales, weights: scales)
+    installed.top_k_per_row_decode = lambda *given, k, stable: given[3].fill_(-1)
+    assert re.search("relative error|other positions|differ", check())
 
 
 def test_an_aiter_whose_top_k_is_unstable_is_refused(installed):

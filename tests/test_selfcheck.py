@@ -96,7 +96,7 @@ def test_a_right_provider_is_checked_once_at_set_up_and_never_in_a_step(tuned, m
     )
     attn = nsa.SparseAttention(CONFIG)
     assert checked == list(OPERATIONS) and torch.equal(torch.get_rng_state(), random_state)
-    explained = step(attn) + step(nsa.SparseAttention(CONFIG))
+    explained = step(attn) + step(nsa.SparseAttention(dataclasses.replace(CONFIG, scale=0.3)))
     assert checked == list(OPERATIONS)
     assert "attend: tuned" in explained and "not vendor: on gfx950 it serves only when named" in explained
     assert "not plain: it stands in only if tuned fails its self-check" in explained
@@ -133,7 +133,7 @@ def test_the_variable_turns_it_off(tuned, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [{"latent_dim": 48, "rope_dim": 0, "index_dim": 6}, {"topk": 1}, {"topk": 100_000}])
 def test_unusual_models_can_be_checked(sizes):
-    config = dataclasses.replace(CONFIG, **sizes)
+    config = selfcheck.model("attend", dataclasses.replace(CONFIG, **sizes))
     for operation in selfcheck.BY_MODEL:
         assert selfcheck.failure(operation, RIGHT[operation], target.CPU, config, torch.device("cpu")) is None
         assert selfcheck.failure(operation, Kernel(does_not_compile), target.CPU, config, torch.device("cpu"))

@@ -5,6 +5,7 @@ import re
 import pytest
 import triton
 
+from portable_nsa import dispatch
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
 
 from . import steps
@@ -52,6 +53,11 @@ def test_workload(arch, workload):
 def test_tree_over_preshuffled_keys(arch):
     launched = check(arch, steps.layer, WORKLOADS["2"], index_format="fp8_preshuffled", trees=True)
     assert launched >= LAYER | {"_merge", "walk", "_commit"}
+
+
+def test_only_hopper_gets_its_kernels(arch):
+    refusal = dispatch.load(dispatch.find("hopper"), CARDS[arch])
+    assert (refusal == f"serves sm_90, not {arch}") == (arch != "sm_90")
 
 
 def test_sampling(arch):
