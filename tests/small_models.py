@@ -17,8 +17,8 @@ YARN = {
 }
 
 
-def small_model(name, layers=2, seed=0, **settings):
-    """In fp32 and in eval mode. GLM's second layer shares the first one's selection."""
+def small_config(name, layers=2, **settings):
+    """GLM's second layer shares the first one's selection."""
     defaults = {
         "vocab_size": 256,
         "hidden_size": 256,
@@ -42,6 +42,11 @@ def small_model(name, layers=2, seed=0, **settings):
     }
     if name == "glm":
         defaults["index_topk_pattern"] = "FS".ljust(layers, "F")[:layers]
-    config = getattr(transformers, f"{ARCHITECTURES[name]}Config")(**(defaults | settings))
+    return getattr(transformers, f"{ARCHITECTURES[name]}Config")(**(defaults | settings))
+
+
+def small_model(name, seed=0, **settings):
+    """In fp32 and in eval mode."""
+    config = small_config(name, **settings)
     torch.manual_seed(seed)
     return getattr(transformers, f"{ARCHITECTURES[name]}ForCausalLM")(config).eval()

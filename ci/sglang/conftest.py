@@ -1,5 +1,7 @@
+import os
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -31,3 +33,13 @@ def installed(tmp_path_factory):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: portable-nsa\nVersion: 0\n")
     (record / "entry_points.txt").write_text("\n".join([f"[{group}]", *(f"{k} = {v}" for k, v in points.items())]))
     return record.parent
+
+
+@pytest.fixture(scope="session")
+def plugin():
+    """The plugin, switched on in this process."""
+    from portable_nsa.integrations.sglang import register
+
+    with mock.patch.dict(os.environ, PORTABLE_NSA="1"):
+        register()
+        yield

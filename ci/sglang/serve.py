@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import stand_ins  # noqa: F401  SGLang's processes are spawned, so each imports this module again
+from . import stand_ins  # SGLang's processes are spawned, so each imports this module again
 from .checkpoint import NEW_TOKENS
 
 
@@ -18,8 +18,6 @@ def main(checkpoint: Path, result: Path, arguments: dict[str, object]) -> None:
 
     defaults = {
         "model_path": str(checkpoint),
-        "device": "cuda" if torch.cuda.is_available() else "cpu",
-        "attention_backend": "dsa",  # the default on a GPU only
         "host": "127.0.0.1",
         "disable_cuda_graph": not torch.cuda.is_available(),
         "skip_tokenizer_init": True,
@@ -34,7 +32,7 @@ def main(checkpoint: Path, result: Path, arguments: dict[str, object]) -> None:
     prompts = json.loads((checkpoint / "expected.json").read_text())["prompts"]
     greedy = {"temperature": 0, "ignore_eos": True}
     limits = [*[NEW_TOKENS] * (len(prompts) - 1), None]  # only the context stops the last request
-    engine = Engine(**(defaults | arguments))
+    engine = Engine(**(stand_ins.PLATFORM | defaults | arguments))
     try:
         # The second round finds its prompts in the radix cache.
         rounds = [

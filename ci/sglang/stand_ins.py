@@ -16,6 +16,9 @@ import torch
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 os.environ.update(SGLANG_PYSPY_DUMP_BEFORE_CRASH="0", SGLANG_CUDA_COREDUMP_BEFORE_CRASH="0")  # a minute's wait
 
+# Arguments for SGLang. It picks the `dsa` backend by itself on a GPU only.
+PLATFORM = {"device": "cuda"} if torch.cuda.is_available() else {"device": "cpu", "attention_backend": "dsa"}
+
 
 class _Absent(type):
     def __getattr__(cls, name: str) -> type:

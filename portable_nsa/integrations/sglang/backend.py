@@ -27,7 +27,7 @@ def to_batch(table: Tensor, forward_batch: Any, draft_step: int | None = None) -
         return nsa.Batch.decode(
             table, real(lengths + (-1 if draft_step is None else draft_step)), page_size=1, rows=rows
         )
-    if not mode.is_extend(include_draft_extend_v2=True):
+    if mode.name not in ("EXTEND", "MIXED", "DRAFT_EXTEND_V2"):
         raise nsa.UnsupportedError(f"portable_nsa does not serve SGLang's forward mode {mode.name}")
     new_lens = torch.as_tensor(forward_batch.extend_seq_lens, device=lengths.device)
     on_host = forward_batch.extend_seq_lens_cpu

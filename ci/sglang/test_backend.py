@@ -1,0 +1,204 @@
+"""SGLang's own batches, pools, indexer and TBO preparer drive the plugin, on one rank of each documented launch."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.batch_overlap import two_batch_overlap as tbo
+from sglang.srt.layers.attention import dsa_backend
+from sglang.srt.model_executor.forward_batch_info import ForwardMode as Mode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.runtime_context import get_parallel
+
+import portable_nsa as nsa
+
+from . import launches
+from .rank import DEVICE, DRAFTS, LATENT_ROWS, Rank, verify_input
+
+ATTENTION_RANKS = {"context limit": 8, "ragged": 8, "overlap": 1}  # DP attention gives a rank all heads
+LONG = 2100  # a prefix longer than top-k
+
+
+@pytest.fixture
+def rank_of(plugin, tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def make(launch, latent="plain"):
+            launches.publish(launches.documented()[launch], tmp_path)
+            stack.enter_context(get_parallel().override(attn_tp_size=ATTENTION_RANKS[launch]))
+            return Rank(tmp_path, latent)
+
+        yield make
+
+
+class Graph:
+    """Captures a step as SGLang's runners do: on static buffers that hold padding. A CPU replays by running it again."""
+
+    def __init__(self, rank, backend, static):
+        self.rank, self.backend, self.static = rank, backend, static
+        halves = static.tbo_children
+        self.parts = list(zip(backend.children, halves, strict=True)) if halves else [(backend, static)]
+        self.inputs = [rank.inputs(len(batch.positions)) for _, batch in self.parts]
+        backend.init_cuda_graph_state(static.batch_size, len(static.positions))
+        backend.init_forward_metadata_out_graph(static, in_capture=True)
+        self.run()
+        if DEVICE == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.run()
+            self.run = graph.replay
+
+    def run(self):
+        self.backend.init_forward_metadata_in_graph(self.static)
+        self.results = [self.rank.forward(*part, inputs) for part, inputs in zip(self.parts, self.inputs, strict=True)]
+
+    def replay(self, batch):
+        static = self.static
+        for name in ("input_ids", "req_pool_indices", "seq_lens", "out_cache_loc", "positions"):
+            getattr(static, name).copy_(getattr(batch, name))
+        view = {name: getattr(static, name) for name in ("batch_size", "forward_mode", "req_pool_indices", "seq_lens")}
+        self.backend.init_forward_metadata_out_graph(
+            SimpleNamespace(**view, spec_info=batch.spec_info, seq_lens_cpu=None)
+        )
+        self.run()
+        for (_, part), inputs, result in zip(self.parts, self.inputs, self.results, strict=True):
+            self.rank.check(part, inputs, *result)
+
+
+def padding(rank, mode, requests, width):
+    return rank.batch(mode, [0] * requests, [width] * requests, [0] * requests)
+
+
+def split(backend, batch):
+    width = tbo.get_token_num_per_seq(batch.forward_mode, batch.spec_info)
+    tokens, lengths = len(batch.positions), batch.extend_seq_lens_cpu
+    batch.tbo_split_seq_index = tbo.compute_split_seq_index(batch.forward_mode, tokens, lengths, width)
+    with forward_context(ForwardContext(attn_backend=backend)):
+        tbo.TboForwardBatchPreparer.prepare(batch)
+    return batch
+
+
+@pytest.mark.parametrize("latent", LATENT_ROWS)
+def test_a_graph_verifies_past_the_context_limit(rank_of, latent):
+    """The first report: GLM-5's graph was made for a context of 202752, and verify needed 202754."""
+    rank = rank_of("context limit", latent)
+    assert (rank.heads, rank.model.max_position_embeddings) == (8, 202752)
+    graph = Graph(rank, rank.backend, padding(rank, Mode.TARGET_VERIFY, 3, DRAFTS))
+    graph.replay(rank.batch(Mode.TARGET_VERIFY, [*rank.fill(202750, 30), 1], [DRAFTS] * 3, rows=[1, 2, 0]))
+    rank.backend.plan.check()
+
+
+@pytest.mark.parametrize("kind", [list, torch.tensor], ids=["list", "tensor"])
+def test_draft_extend_takes_ragged_lengths(rank_of, kind):
+    """The second report. SGLang now extends by a fixed width, so this batch is built by hand."""
+    rank = rank_of("ragged")
+    batch = rank.batch(Mode.DRAFT_EXTEND_V2, rank.fill(LONG, 70, 2047), [1, 4, 2])
+    batch.extend_seq_lens, batch.extend_seq_lens_cpu, batch.seq_lens_cpu = kind([1, 4, 2]), None, None
+    rank.step(batch)
+
+
+def test_tbo_splits_a_verify_step_without_host_lengths(rank_of):
+    """The third report, which SGLang's own `split_spec_info` still has."""
+    rank = rank_of("overlap")
+    backend, batch = rank.new_tbo_backend(), rank.batch(Mode.TARGET_VERIFY, rank.fill(LONG, 70, 9), [DRAFTS] * 3)
+    with pytest.raises(AttributeError, match="'NoneType' object has no attribute 'shape'"):
+        tbo.split_spec_info.__wrapped__(batch.spec_info, 0, 1, 0, DRAFTS)
+    halves = split(backend, batch).tbo_children
+    assert [half.spec_info.draft_token.tolist() for half in halves] == [[0, 1, 2, 3], [*range(4, 12)]]
+    assert batch.seq_lens_cpu is None and batch.spec_info.custom_mask is not None
+    backend.init_forward_metadata(batch)
+    for child, half in zip(backend.children, halves, strict=True):
+        rank.step(half, child, planned=True)
+
+
+def test_a_tbo_graph_replays_without_host_lengths(rank_of):
+    rank = rank_of("overlap")
+    backend = rank.new_tbo_backend()
+    graph = Graph(rank, backend, split(backend, padding(rank, Mode.TARGET_VERIFY, 3, DRAFTS)))
+    graph.replay(rank.batch(Mode.TARGET_VERIFY, [*rank.fill(70, LONG), 1], [DRAFTS] * 3, rows=[1, 2, 0]))
+
+
+def test_with_host_lengths_the_tree_mask_is_still_split(plugin):
+    spec_info = verify_input(2, torch.arange(2 * DRAFTS))
+    spec_info.seq_lens_cpu = torch.tensor([10, 20])
+    assert len(tbo.split_spec_info(spec_info, 0, 1, 0, DRAFTS).custom_mask) == DRAFTS * (10 + DRAFTS)
+
+
+@pytest.mark.parametrize(
+    ("mode", "new_lens", "first_half"),
+    [
+        (Mode.EXTEND, [3, 20, 5], 14),  # a request is cut
+        (Mode.EXTEND, [3, 4], 3),  # and leaves the first half one with no tokens
+        (Mode.EXTEND, [1], 0),
+        (Mode.MIXED, [20, 1, 1], 11),  # SGLang alone gives these halves wrong lengths
+        (Mode.DECODE, [1, 1, 1], 1),
+    ],
+)
+def test_tbo_halves(rank_of, mode, new_lens, first_half):
+    rank = rank_of("overlap")
+    backend, batch = rank.new_tbo_backend(), rank.batch(mode, rank.fill(*[LONG, 2040, 9][: len(new_lens)]), new_lens)
+    halves = split(backend, batch).tbo_children
+    assert [(half.forward_mode, len(half.positions)) for half in (batch, halves[0])] == [
+        (mode, sum(new_lens)),
+        (mode, first_half),
+    ]
+    backend.init_forward_metadata(batch)
+    for child, half in zip(backend.children, halves, strict=True):
+        if len(half.positions):  # the model skips an empty half
+            rank.step(half, child, planned=True)
+
+
+@pytest.mark.parametrize(("mode", "width"), [(Mode.DECODE, 1), (Mode.DRAFT_EXTEND_V2, DRAFTS)])
+def test_graphs_of_two_sizes_replay_between_eager_steps(rank_of, mode, width):
+    rank = rank_of("context limit", "fp8")
+    large, small = (Graph(rank, rank.backend, padding(rank, mode, requests, width)) for requests in (3, 1))
+    large.replay(rank.batch(mode, [*rank.fill(LONG, 5), 0], [width] * 3, rows=[1, 2, 0]))
+    rank.step(rank.batch(Mode.MIXED, [LONG + width, 0], [1, 9], rows=[1, 3]))
+    small.replay(rank.batch(mode, [LONG + width + 1], [width]))
+
+
+def test_each_draft_step_sees_the_steps_before_it(rank_of):
+    rank = rank_of("ragged")
+    drafts, prefixes = dsa_backend.DeepseekSparseAttnMultiStepBackend(rank.runner, 1, 3), rank.fill(LONG, 3)
+    steps = [rank.batch(Mode.DECODE, [prefix + i for prefix in prefixes], [1, 1]) for i in range(2)]
+    for batch in steps:
+        batch.seq_lens = torch.tensor(prefixes, device=DEVICE)  # SGLang leaves them as they were before the draft
+    drafts.init_forward_metadata(steps[0])
+    for backend, batch in zip(drafts.attn_backends, steps, strict=True):
+        rank.step(batch, backend, planned=True)
+
+
+@pytest.mark.parametrize("planned_before_padding", [False, True])
+def test_tokens_that_dp_attention_pads_with_are_inert(rank_of, planned_before_padding):
+    rank = rank_of("ragged")
+    batch = rank.batch(Mode.DRAFT_EXTEND_V2, rank.fill(LONG), [DRAFTS])
+    if planned_before_padding:
+        rank.backend.init_forward_metadata(batch)
+    batch.lora_ids = []
+    batch._pad_inputs_to_size(SimpleNamespace(attn_backend=rank.backend), 8, 2)
+    assert len(batch.positions) == 8
+    rank.step(batch, planned=planned_before_padding)
+
+
+def test_an_idle_rank_does_not_repeat_its_last_step(rank_of):
+    rank = rank_of("ragged")
+    rank.step(rank.batch(Mode.DECODE, rank.fill(5, 9), [1, 1]))
+    pool = rank.runner.token_to_kv_pool
+    buffers = pool.get_key_buffer(0), pool.get_index_k_with_scale_buffer(0)
+    before = [buffer.clone() for buffer in buffers]
+    rank.step(padding(rank, Mode.IDLE, 2, 1), planned=True)  # SGLang does not plan it
+    assert all(map(torch.equal, buffers, before))
+
+
+def test_what_attention_cannot_do_is_refused(rank_of):
+    rank = rank_of("ragged")
+    batch, inputs = rank.batch(Mode.DECODE, [0], [1]), rank.inputs(1)
+    arguments = inputs.q, inputs.k, inputs.k, rank.layer, batch
+    with pytest.raises(nsa.UnsupportedError, match="cos_sin_cache"):
+        rank.backend.forward(*arguments, cos_sin_cache=inputs.x)
+    with pytest.raises(nsa.InputError, match="layer 0 has no selection"):
+        rank.backend.forward(*arguments)
+    batch.forward_mode = Mode.DLLM_EXTEND
+    with pytest.raises(nsa.UnsupportedError, match="DLLM_EXTEND"):
+        rank.backend.init_forward_metadata(batch)

@@ -1,0 +1,135 @@
+"""What the plugin accepts and refuses, and that it reads SGLang's pools as SGLang lays them out."""
+
+import importlib
+from types import SimpleNamespace
+
+import pytest
+import sglang
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.runtime_context import get_context, get_exec
+from transformers import AutoConfig
+
+import portable_nsa as nsa
+from portable_nsa.integrations.sglang import options, pools, register, takeover
+
+from . import launches
+from .launches import IS_OLD
+from .stand_ins import PLATFORM
+
+DEVICE = PLATFORM["device"]
+
+
+def load(folder, command, *more, **model_settings):
+    """What a scheduler does from its arguments up to reading the weights."""
+    arguments, loaded = launches.publish(command, folder, *more, **model_settings), []
+    model = SimpleNamespace(hf_config=AutoConfig.from_pretrained(folder))
+    takeover._load_model(
+        loaded.append, SimpleNamespace(is_draft_worker=False, model_config=model, server_args=arguments)
+    )
+    return loaded
+
+
+@pytest.mark.parametrize("launch", launches.documented())
+def test_the_documented_launches_are_accepted(plugin, tmp_path, launch):
+    command = launches.documented()[launch]
+    assert command[0] == "PORTABLE_NSA=1" and load(tmp_path, command)
+    resolved = get_context().resolved_server_args_dict()
+    assert (resolved["tp_size"], resolved["speculative_num_draft_tokens"]) == (8, 4)
+    assert get_exec().graph.cuda_graph_config.prefill.backend == "disabled"
+
+
+@pytest.mark.parametrize(
+    ("more", "model", "named"),
+    [
+        (["--attention-backend=triton"], {}, "--attention-backend triton"),
+        (["--cuda-graph-backend-prefill=breakable"], {}, "prefill graphs"),
+        (['--cuda-graph-config={"decode": {"backend": "breakable"}}'], {}, "decode graphs in pieces"),
+        ([], {"index_local_tokens": 8}, "index_local_tokens asks for forced picks"),
+    ],
+)
+def test_an_unsupported_launch_is_refused_by_name(plugin, tmp_path, more, model, named):
+    with pytest.raises(nsa.UnsupportedError, match=named):
+        load(tmp_path, launches.documented()["context limit"], *more, **model)
+
+
+def test_every_refused_option_is_one_of_sglangs(tmp_path):
+    """A misspelt name would never refuse anything."""
+    launches.publish(launches.documented()["ragged"], tmp_path)
+    later = {"enable_kv_cache_sharding", "enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer"}
+    missing = options._OPTIONS.keys() - get_context().resolved_server_args_dict().keys()
+    assert missing == (later if IS_OLD else {"enable_pdmux"})
+
+
+def test_a_takeover_that_cannot_finish_replaces_nothing(plugin, monkeypatch):
+    from sglang.srt.batch_overlap import two_batch_overlap
+    from sglang.srt.layers.attention import dsa_backend
+
+    monkeypatch.setenv("PORTABLE_NSA", "1")
+    monkeypatch.setattr(dsa_backend, "DeepseekSparseAttnBackend", object)
+    monkeypatch.delattr(two_batch_overlap, "split_spec_info")
+    with pytest.raises(SystemExit, match=r"this SGLang has no .*split_spec_info"):
+        register()
+    assert dsa_backend.DeepseekSparseAttnBackend is object
+
+
+def test_sglangs_loader_does_not_swallow_a_refusal(installed, monkeypatch):
+    from sglang.srt import plugins
+
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.setenv("PORTABLE_NSA", "1")
+    monkeypatch.setattr(sglang, "__version__", "1.0.2")
+    monkeypatch.setattr(plugins, "_plugins_loaded", False)
+    with pytest.raises(SystemExit, match=r"supports SGLang 0.5.17 and 1.0.1, but this is 1.0.2"):
+        plugins.load_plugins()
+
+
+def test_another_backend_in_its_place_stops_start_up():
+    with pytest.raises(nsa.UnsupportedError, match="SGLang built object"):
+        takeover._init_attention_backends(id, SimpleNamespace(is_draft_worker=False, attn_backend=object()))
+
+
+def test_the_scheduler_may_not_rewrite_the_table_during_a_step(plugin):
+    assert envs.SGLANG_ENABLE_WAR_BARRIER.get() and envs.SGLANG_FORCE_COARSE_WAR_BARRIER.get()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="SGLang's writer runs in Triton's interpreter")
+@pytest.mark.parametrize(
+    ("page_size", "preshuffled", "fp8"),
+    [
+        (64, False, torch.float8_e4m3fn),
+        (64, True, torch.float8_e4m3fn),
+        (16, True, torch.float8_e4m3fnuz),
+        (1, False, torch.float8_e4m3fnuz),
+    ],
+    ids=["cuda", "gfx950", "gfx942", "gfx942-without-aiter"],
+)
+def test_it_writes_the_bytes_that_sglangs_pool_would(tmp_path, monkeypatch, page_size, preshuffled, fp8):
+    """SGLang's pool and index writer are told that they are on each platform. Latent rows are raw fp8, as on ROCm."""
+    launches.publish(launches.documented()["ragged"], tmp_path)
+    rocm = page_size != 64 or preshuffled
+    writer = importlib.import_module(
+        "sglang.kernels.ops." + ("attention.dsa.index_buf_accessor" if IS_OLD else "kvcache.dsa_index_k_cache")
+    )
+    for module, facts in {
+        writer: {"_is_hip": rocm, "_use_aiter_preshuffle": preshuffled},
+        memory_pool: {"_is_hip": rocm, "aiter_can_use_preshuffle_paged_mqa": lambda: preshuffled},
+        pools: {"fp8_dtype": fp8, "aiter_can_use_preshuffle_paged_mqa": lambda: preshuffled},
+    }.items():
+        for name, value in facts.items():
+            monkeypatch.setattr(module, name, value)
+    ours, theirs = (memory_pool.DSATokenToKVPool(128, page_size, 512, fp8, 64, 1, "cpu", 128, False, 576) for _ in "ab")
+
+    torch.manual_seed(0)
+    slots, latent, keys = torch.randperm(128)[:20], torch.randn(20, 576).bfloat16(), torch.randn(20, 128).bfloat16()
+    scales = (keys.float().abs().amax(1, keepdim=True) / torch.finfo(fp8).max).log2().ceil().exp2()
+    codes = (keys / scales).to(fp8).view(torch.float8_e4m3fn)  # it only copies them, and only ROCm's Triton has fnuz
+    theirs.set_index_k_scale_buffer(0, slots, codes, scales)
+
+    attn = nsa.SparseAttention(nsa.Config.preset("glm-5"), device="cpu")
+    plan, wrapped = attn.plan(nsa.Batch.extend(slots[None], [0], [20], page_size=1)), pools.Pools(attn.config, ours)
+    attn.store(plan, wrapped.index(0, hadamard=False), None, keys)
+    attn.store(plan, wrapped.latent(0), latent, None)
+    assert torch.equal(ours.get_index_k_with_scale_buffer(0), theirs.get_index_k_with_scale_buffer(0))
+    assert torch.equal(ours.get_key_buffer(0).float()[slots, 0], latent.to(fp8).float())

@@ -1,0 +1,77 @@
+"""The plugin's switch and its refusals, which need no SGLang. `make matrix TARGET=sglang` tests the rest."""
+
+import subprocess
+import sys
+import types
+
+import pytest
+
+import portable_nsa as nsa
+from portable_nsa.integrations.sglang import options, register
+
+GLM = {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "num_attention_heads": 64,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "kv_lora_rank": 512,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+
+
+def model(**changes):
+    return types.SimpleNamespace(**(GLM | changes), to_dict=lambda: GLM | changes)
+
+
+def test_switched_off_it_imports_nothing_beyond_torch():
+    probe = (
+        "import os, sys, torch; before = set(sys.modules); os.environ.pop('PORTABLE_NSA', None);"
+        "from portable_nsa.integrations.sglang import register; register();"
+        "os.environ['PORTABLE_NSA'] = '0'; register(); print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"portable_nsa"}
+    assert not [name for name in loaded if name.startswith("portable_nsa.integrations.sglang.")]
+
+
+@pytest.mark.parametrize(
+    ("switch", "version", "named"),
+    [
+        ("true", "1.0.1", "expected PORTABLE_NSA to be 1 or 0, got 'true'"),
+        ("1", "0.5.11", "but this is 0.5.11"),
+        ("1", "1.0.1+rocm", "cannot take over SGLang's DSA: No module named 'sglang.srt"),
+    ],
+)
+def test_a_failure_is_not_an_exception_that_sglang_would_swallow(monkeypatch, switch, version, named):
+    monkeypatch.setenv("PORTABLE_NSA", switch)
+    monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__=version))
+    with pytest.raises(SystemExit, match=named):
+        register()
+
+
+def test_one_refusal_names_all_that_is_unsupported():
+    options.check({"attention_backend": "dsa", "dcp_size": 1, "speculative_algorithm": None}, model())
+    with pytest.raises(nsa.UnsupportedError) as refusal:
+        options.check({"speculative_eagle_topk": 4, "enable_hisparse": True}, model(index_kpool=4))
+    assert str(refusal.value).splitlines()[1:] == [
+        "  this model: pooled index keys (index_kpool=4) are not implemented",
+        "  --speculative-eagle-topk 4 asks for draft trees",
+        "  --enable-hisparse asks for a cache on the host",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"architectures": ["LlamaForCausalLM"]}, "is a LlamaForCausalLM"), ({"index_topk": None}, "has no indexer")],
+)
+def test_a_model_without_dsa_is_refused(changes, named):
+    with pytest.raises(nsa.UnsupportedError, match=named):
+        options.check({}, model(**changes))
+
+
+def test_unknown_kernels_are_refused(monkeypatch):
+    monkeypatch.setenv("PORTABLE_NSA_KERNELS", "fastest")
+    with pytest.raises(nsa.UnsupportedError, match=r"PORTABLE_NSA_KERNELS: .*'fastest'"):
+        options.kernels()
