@@ -1,4 +1,4 @@
-"""One rank's attention layer, built from SGLang's own pools, indexer and backend registry, and checked by plain torch."""
+"""One rank's attention layer, built from SGLang's own pools, indexer and backend registry, and checked by torch."""
 
 from types import SimpleNamespace
 

@@ -33,7 +33,7 @@ def rank_of(plugin, tmp_path):
 
 
 class Graph:
-    """Captures a step as SGLang's runners do: on static buffers that hold padding. A CPU replays by running it again."""
+    """Captures a step as SGLang's runners do: on static buffers that hold padding. A CPU replays by rerunning it."""
 
     def __init__(self, rank, backend, static):
         self.rank, self.backend, self.static = rank, backend, static
