@@ -20,7 +20,7 @@ class Formats:
     dtype: torch.dtype
 
     def allocate(self, pages: int, has_index: bool, device: torch.device) -> nsa.Cache:
-        formats = {"latent_format": self.latent_format, "index_format": self.index_format}
+        formats: dict[str, Any] = {"latent_format": self.latent_format, "index_format": self.index_format}
         cache = nsa.Cache.allocate(self.config, pages, page_size=PAGE_SIZE, dtype=self.dtype, device=device, **formats)
         return cache if has_index else self.wrap(cache.latent, None)
 
