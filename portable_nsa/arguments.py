@@ -70,7 +70,9 @@ def tensor(
 ) -> Tensor:
     """`value`, checked. None in `shape` allows any size."""
     if isinstance(value, Tensor) and value.dtype in dtypes and value.device == device:
-        sizes = value.shape
+        sizes = tuple(value.shape)
+        if sizes == shape or (shape[:1] == (None,) and sizes and sizes[1:] == shape[1:]):  # the usual cases, quickly
+            return value
         if len(sizes) == len(shape) and all(want in (None, got) for want, got in zip(shape, sizes, strict=True)):
             return value
     wanted = ", ".join("any" if size is None else str(size) for size in shape)

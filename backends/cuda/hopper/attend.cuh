@@ -47,7 +47,8 @@ struct Picks {
   int width = 0;
 
   DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
-    if (token < p.limit) sight = Sight(p.tokens, token, p.cache_slots), table = p.tokens.table_row(token), width = p.width;
+    if (token < p.limit)
+      sight = Sight(p.tokens, token, p.cache_slots), table = p.tokens.table_row(token), width = p.width;
   }
 
   DEVICE int read(int index) const { return index < width ? picks[index] : -1; }
@@ -73,7 +74,8 @@ struct QueryScale {
   DEVICE void include(u32 pair) { asm("max.u16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7fff7fffu)); }
   // Agrees among the LANES neighbours that hold one head.
   template <int LANES> DEVICE void settle() {
-    const int exponent = max(__float_as_int(lanes_max<1, LANES / 2>(fmaxf(bf16_low(largest), bf16_high(largest)))) >> 23, 16);
+    const int exponent =
+        max(__float_as_int(lanes_max<1, LANES / 2>(fmaxf(bf16_low(largest), bf16_high(largest)))) >> 23, 16);
     up = __int_as_float((268 - exponent) << 23), down = __int_as_float((exponent - 14) << 23);
   }
   DEVICE u32 to_f16(u32 pair) const { return pack_f16(bf16_low(pair) * up, bf16_high(pair) * up); }

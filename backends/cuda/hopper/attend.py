@@ -2,63 +2,62 @@
 
 import functools
 import struct
-
-import torch
+from typing import NamedTuple
 
 from portable_nsa.cache import Layout
-from portable_nsa.config import Config
 from portable_nsa.ops import AttendCall, Problem
 from portable_nsa.tokens import Shape
 
-from . import tuning
-from .launch import Program, compile_errors, constants, pack, pack_tokens, program, strided, table_constants
+from . import support, tuning
+from .launch import Program, constants, pack, pack_tokens, program, strided
+
+
+class _Choice(NamedTuple):
+    kernel: Program
+    clusters: int  # for each token
+    cluster_size: int
 
 
 def objections(problem: Problem) -> list[str]:
     config, plan, cache = problem.config, problem.plan, problem.cache
     assert config and plan and cache
-    reasons = _geometry_objections(config, cache, problem.dtype)
-    if reasons:
+    if reasons := support.inputs(problem) + support.latent_rows(config, cache):
         return reasons
-    return compile_errors(_choose(config.heads, config.rope_dim, plan, cache, None, problem.target.units)[0])
-
-
-def _geometry_objections(config: Config, cache: Layout, dtype: torch.dtype | None) -> list[str]:
-    checks = {
-        f"takes bf16 queries, not {dtype}": dtype == torch.bfloat16,
-        f"takes a latent_dim of 512, not {config.latent_dim}": config.latent_dim == 512,
-        f"takes a rope_dim of 64 or 0, not {config.rope_dim}": config.rope_dim in (0, 64),
-        "takes 'plain' or 'fp8' latent rows, not 'fp8_raw'": cache.latent_format != "fp8_raw",
-        f"takes e4m3fn, not {cache.fp8}": cache.latent_format == "plain" or cache.fp8 == torch.float8_e4m3fn,
-        "needs latent rows on 16-byte boundaries": cache.latent_alignment == 16,
-    }
-    return [reason for reason, holds in checks.items() if not holds]
+    return support.compilation(
+        _choose(config.heads, config.rope_dim, plan, cache, None, problem.target.units, 0).kernel
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, units: int) -> tuple[Program, int, int]:
-    """The program, its clusters for each token, and their size. `tokens` is None where the batch may not matter."""
-    fp8 = cache.latent_format == "fp8"
-    common = {"FP8": fp8, "ROPE": rope_dim, "PAGE": cache.page_size, **table_constants(plan)}
+def _choose(
+    heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, units: int, device: int
+) -> _Choice:
+    """`tokens` is None where the choice may not depend on the batch."""
+    common = support.latent_constants(rope_dim, cache) | support.table_constants(plan)
     if tuning.prefers_wide(heads, tokens, units):
-        return program("attend_wide", PREFETCH=tuning.PREFETCH, **common), -(-heads // 64), 1
-    settings, cluster = tuning.narrow(heads, fp8, tokens, units)
-    kernel = program("attend_narrow", CLUSTERED=cluster > 1, **constants(settings), **common)
-    return kernel, -(-heads // (8 * settings.octets)), cluster
+        return _Choice(program("attend_wide", **common), -(-heads // 64), 1)
+    settings, most = tuning.narrow(heads, cache.latent_format == "fp8", tokens, units)
+    narrow = functools.partial(
+        program, "attend_narrow", MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **common
+    )
+    clusters, size = -(-heads // (8 * settings.octets)), 1
+    if tokens and most > 1:
+        size = narrow(CLUSTERED=True).largest_cluster(device, tokens * clusters, most)
+    return _Choice(narrow(CLUSTERED=size > 1), clusters, size)
 
 
 def run(units: int, call: AttendCall) -> None:
-    cache, out, pages = call.cache, call.out, call.cache._latent
-    assert pages is not None
+    cache, out, device = call.cache, call.out, call.cache.device.index
     rows, heads, _ = out.shape
-    size = pages.element_size()
     params = pack_tokens(call.tokens) + pack(
-        *(pages.data_ptr(), pages.stride(0) * size, pages.stride(1) * size, cache.num_slots),
+        *(*support.latent_pages(cache), cache.num_slots),
         *(*strided(call.q_nope), *strided(call.q_rope), *strided(call.picks), call.picks.shape[1], *strided(out)),
-        *(0 if tensor is None else tensor.data_ptr() for tensor in (call.sink, call.lse)),
+        0 if call.sink is None else call.sink.data_ptr(),
+        0 if call.lse is None else call.lse.data_ptr(),
         *(heads, call.limit),
     )
-    params += struct.pack("f4x", call.scale)
     tokens = None if call.batch_invariant else rows
-    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, call.tokens.shape, cache._layout, tokens, units)
-    kernel.launch(out.device.index, rows * clusters * cluster, params, cluster=cluster, overlap=tuning.OVERLAP["attend"])
+    kernel, clusters, size = _choose(
+        heads, cache.config.rope_dim, call.tokens.shape, cache._layout, tokens, units, device
+    )
+    kernel.launch(device, rows * clusters * size, params + struct.pack("f4x", call.scale), cluster=size)

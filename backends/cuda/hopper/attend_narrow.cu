@@ -11,15 +11,15 @@
 
 constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, STEPS = PART / 16;
 constexpr int WARPS = TEAMS * (PARTS + 1), THREADS = 32 * WARPS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
-constexpr int PITCH = ROW_BYTES % 32 ? ROW_BYTES : ROW_BYTES + 16;  // an odd count of chunks avoids bank conflicts
-constexpr int SUM_PITCH = DIM + 4;
+constexpr int PITCH = ROW_BYTES % 32 ? ROW_BYTES : ROW_BYTES + PAD;  // an odd count of chunks avoids bank conflicts
+constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
 struct __align__(8) Softmax {
   float base, total;
 };
 
 struct Team {
-  float4 logits[2][PARTS][OCTETS][32];
+  float4 logits[STAGES][PARTS][OCTETS][32];
   const u8* rows[32];
   Barrier filled[STAGES], emptied[STAGES];
   u32 stored[STAGES];  // a bit for each row that counts
@@ -33,33 +33,46 @@ struct Shared {
   Team teams[TEAMS];
   Softmax of_team[TEAMS][STRIPS], of_block[STRIPS];
   // What the cluster's blocks found for the strips that this one finishes.
-  float4 their_sums[CLUSTERED ? STRIPS : 1][32];
-  Softmax of_theirs[STRIPS];
+  float4 their_sums[INBOX][32];
+  float2 of_theirs[INBOX];
+  Barrier received;
 };
 
 // Where a team's tiles start among the picks.
 struct Share {
   int first, stride;
 
-  DEVICE explicit Share(int team) : first((cluster_rank() * TEAMS + team) * TILE), stride(cluster_size() * TEAMS * TILE) {}
+  DEVICE explicit Share(int team)
+      : first((cluster_rank() * TEAMS + team) * TILE), stride(cluster_size() * TEAMS * TILE) {}
 };
+
+// The place in its tile for this lane's row. A copy that moves a row by half a 32-byte sector takes several times as
+// many requests to L2, and fp8 rows start in mid-sector by turns, in the cache as in a tile. So odd positions take the
+// odd places, as far as those last. The slot itself is not asked, which keeps the bits free of where the pages lie.
+DEVICE int place_of(int position) {
+  const u32 lane = threadIdx.x % 32, odd = position & 1, odds = __ballot_sync(ALL_LANES, odd);
+  const int rank = __popc(((odd ? odds : ~odds) & ((1u << lane) - 1)) >> (lane & TILE));
+  return (lane & TILE) + (rank < TILE / 2 ? 2 * rank + odd : 2 * (TILE - 1 - rank) + !odd);
+}
 
 // Each half of the warp finds the rows of one tile, so a turn serves two.
 DEVICE void gather(const Params& p, Shared& s, int token, int team_index) {
   Team& team = s.teams[team_index];
   const Picks picks(p, token);
   const Share share(team_index);
-  const int lane = threadIdx.x % 32, own = lane / TILE * share.stride + lane % TILE, turn = 2 * share.stride, width = p.width;
+  const int lane = threadIdx.x % 32, own = lane / TILE * share.stride + lane % TILE, turn = 2 * share.stride,
+            width = p.width;
   const int now = picks.read(share.first + own), then = picks.read(share.first + own + turn);
   int later = picks.read(share.first + own + 2 * turn);
   Picks::Found found = picks.look_up(now), next = picks.look_up(then);
   const u64 policy = cache_policy<READ_ONCE>();
   Ring<STAGES> ring;
   for (int first = share.first; first < width; first += turn) {
-    const u8* row = team.rows[lane] = picks.row(found);
-    const u32 both = __ballot_sync(ALL_LANES, row != ZERO_ROW);
+    const int place = ROW_BYTES % 32 && SORT ? place_of(found.position) : lane;
+    const u8* row = team.rows[place] = picks.row(found);
+    const u32 both = __reduce_or_sync(ALL_LANES, u32(row != ZERO_ROW) << place);
     __syncwarp();
-    _Pragma("unroll 1") for (int half = 0; half < 2 && first + half * share.stride < width; ++half, ring.advance()) {
+    UNROLL_BY(1) for (int half = 0; half < 2 && first + half * share.stride < width; ++half, ring.advance()) {
       const u32 stored = both >> TILE * half & 0xffff, tile = shared_address(s.rings[team_index][ring.stage]);
       Barrier& filled = team.filled[ring.stage];
       team.emptied[ring.stage].wait(ring.lap - 1);
@@ -68,7 +81,15 @@ DEVICE void gather(const Params& p, Shared& s, int token, int team_index) {
         UNROLL for (int i = 0; i < TILE; ++i) rows[i] = team.rows[TILE * half + i];
         team.stored[ring.stage] = stored;
         filled.arrive_expecting(stored ? TILE * ROW_BYTES : 0);
-        UNROLL for (int i = 0; i < TILE && stored; ++i) copy_bulk(tile + i * PITCH, rows[i], ROW_BYTES, filled, policy);
+        UNROLL for (int i = 0; i < TILE && stored; ++i) {
+          if (HINT) copy_bulk(tile + i * PITCH, rows[i], ROW_BYTES, filled, policy);
+          else
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                    tile + i * PITCH),
+                "l"(rows[i]), "r"(ROW_BYTES), "r"(shared_address(&filled))
+                : "memory");
+        }
       }
       __syncwarp();
     }
@@ -107,18 +128,20 @@ struct Octet {
   }
 
   // Turns logits into the weights of the values, as mma takes them. `levels` are the logarithms of the keys' scales.
-  DEVICE void weigh(const float (&logits)[4], float scale, const float (&scales)[2], const float (&levels)[2], u32 (&b)[2]) {
-    float x[4], top[2];
-    UNROLL for (int i = 0; i < 4; ++i) x[i] = logits[i] * scale;
-    UNROLL for (int h = 0; h < 2; ++h) top[h] = FP8 ? fmaxf(x[h] + levels[0], x[2 + h] + levels[1]) : fmaxf(x[h], x[2 + h]);
-    if (__any_sync(ALL_LANES, fmaxf(top[0] - base[0], top[1] - base[1]) > HEADROOM)) {
+  DEVICE void weigh(const float (&logits)[4], float scale, const float (&scales)[2], const float (&levels)[2],
+                    u32 (&b)[2]) {
+    auto exponent = [&](int i) { return __fmul_rn(logits[i], scale) - base[i % 2]; };  // rounded like the base
+    auto level = [&](int key) { return FP8 ? levels[key] : -0.0f; };
+    const float highest = fmaxf(fmaxf(exponent(0), exponent(1)) + level(0), fmaxf(exponent(2), exponent(3)) + level(1));
+    if (__any_sync(ALL_LANES, highest > HEADROOM)) {
       UNROLL for (int h = 0; h < 2; ++h) {
-        const float moved = fmaxf(base[h], lanes_max<4, 16>(top[h]) - LEVEL);
+        const float top = fmaxf(fmaf(logits[h], scale, level(0)), fmaf(logits[2 + h], scale, level(1)));
+        const float moved = fmaxf(base[h], lanes_max<4, 16>(top) - LEVEL);
         rebase(h, moved, exp2_fast(base[h] - moved));
       }
     }
     UNROLL for (int key = 0; key < 2; ++key) {
-      const float w0 = exp2_fast(x[2 * key] - base[0]), w1 = exp2_fast(x[2 * key + 1] - base[1]);
+      const float w0 = exp2_fast(exponent(2 * key)), w1 = exp2_fast(exponent(2 * key + 1));
       total[0] += w0, total[1] += w1;
       b[key] = transpose_matrix(FP8 ? pack_f16(w0 * scales[key], w1 * scales[key]) : pack_bf16(w0, w1));
     }
@@ -131,7 +154,8 @@ struct Octet {
 };
 
 // This part's share of the logits. `row` is this lane's address for ldmatrix.
-DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, const float (&scales)[2], float (&logits)[OCTETS][4]) {
+DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, const float (&scales)[2],
+                          float (&logits)[OCTETS][4]) {
   constexpr int CHAINS = 2 / OCTETS;  // of products that wait for each other
   float dots[OCTETS][CHAINS][4] = {};
   u32 m[4], a[4];
@@ -165,40 +189,61 @@ DEVICE void add_values(Octet (&octets)[OCTETS], u32 row, const u32 (&weights)[OC
   }
 }
 
-DEVICE void attend_tiles(const Params& p, Shared& s, Octet (&octets)[OCTETS], int team_index, int part) {
-  Team& team = s.teams[team_index];
-  const Share share(team_index);
-  const int lane = threadIdx.x % 32, width = p.width, own_row = lane % 16 * PITCH + lane / 16 * 16;
-  const float scale = p.scale * LOG2_E;
-  Ring<STAGES> ring;
-  for (int first = share.first, turn = 0; first < width; first += share.stride, ring.advance()) {
-    team.filled[ring.stage].wait(ring.lap);
-    if (const u32 stored = warp_uniform(team.stored[ring.stage])) {
-      const u8* tile = s.rings[team_index][ring.stage];
-      const u32 row = shared_address(tile) + own_row + part * PART * (FP8 ? 1 : 2);
-      float scales[2], levels[2], logits[OCTETS][4];
-      UNROLL for (int key = 0; key < 2 && FP8; ++key) {
-        scales[key] = reinterpret_cast<const float*>(tile + (lane / 4 + 8 * key) * PITCH + SCALES_AT)[part];
-        levels[key] = log2_fast(fmaxf(scales[key], LEAST_SCALE));
-      }
-      multiply_keys(octets, row, shared_address(tile) + own_row + ROPE_AT + 32 * part, scales, logits);
+// This lane's places in its team's first stage. The compiler would rather work them out again for each tile.
+struct Places {
+  u32 row, rope_row, scale, logits[PARTS];  // logits[0] is its own part's
 
-      auto& exchanged = team.logits[turn ^= 1];
-      UNROLL for (int o = 0; o < OCTETS; ++o) exchanged[part][o][lane] = {logits[o][0], logits[o][1], logits[o][2], logits[o][3]};
-      named_sync(1 + team_index, 32 * PARTS);
-      u32 weights[OCTETS][2];
-      UNROLL for (int o = 0; o < OCTETS; ++o) {
-        UNROLL for (int other = 1; other < PARTS; ++other) {
-          const float4 theirs = exchanged[part ^ other][o][lane];
-          logits[o][0] += theirs.x, logits[o][1] += theirs.y, logits[o][2] += theirs.z, logits[o][3] += theirs.w;
-        }
-        UNROLL for (int i = 0; i < 4; ++i) logits[o][i] = stored >> lane / 4 >> i / 2 * 8 & 1 ? logits[o][i] : NEG_INF;
-        octets[o].weigh(logits[o], scale, scales, levels, weights[o]);
-      }
-      add_values(octets, row, weights);
+  DEVICE Places(Shared& s, int team, int part) {
+    const u32 lane = threadIdx.x % 32, tile = shared_address(s.rings[team]),
+              own = tile + lane % 16 * PITCH + lane / 16 * 16;
+    row = opaque(own + part * PART * (FP8 ? 1 : 2)), rope_row = opaque(own + ROPE_AT + 32 * part);
+    scale = opaque(tile + lane / 4 * PITCH + SCALES_AT + 4 * part);
+    UNROLL for (int i = 0; i < PARTS; ++i)
+      logits[i] = opaque(shared_address(&s.teams[team].logits[0][part ^ i][0][lane]));
+  }
+};
+
+DEVICE void attend_tile(Octet (&octets)[OCTETS], const Places& at, int team, int stage, u32 stored, float scale) {
+  const u32 tile = stage * TILE * PITCH;
+  auto exchanged = [&](int part, int octet) { return at.logits[part] + (stage * PARTS * OCTETS + octet) * 32 * 16; };
+  float scales[2], levels[2], logits[OCTETS][4];
+  UNROLL for (int key = 0; key < 2 && FP8; ++key) {
+    scales[key] = *shared_pointer<float>(at.scale + tile + 8 * key * PITCH);
+    levels[key] = log2_fast(fmaxf(scales[key], LEAST_SCALE));
+  }
+  multiply_keys(octets, at.row + tile, at.rope_row + tile, scales, logits);
+  if (stored != 0xffff) {
+    UNROLL for (int i = 0; i < 4 * OCTETS; ++i) {
+      if (!(stored >> threadIdx.x % 32 / 4 >> i / 2 % 2 * 8 & 1)) logits[i / 4][i % 4] = NEG_INF;
     }
-    __syncwarp();
-    if (elected()) team.emptied[ring.stage].arrive();
+  }
+  UNROLL for (int o = 0; o < OCTETS; ++o) {
+    *shared_pointer<float4>(exchanged(0, o)) = {logits[o][0], logits[o][1], logits[o][2], logits[o][3]};
+  }
+  named_sync(1 + team, 32 * PARTS);
+  u32 weights[OCTETS][2];
+  UNROLL for (int o = 0; o < OCTETS; ++o) {
+    UNROLL for (int other = 1; other < PARTS; ++other) {
+      const float4 theirs = *shared_pointer<float4>(exchanged(other, o));
+      logits[o][0] += theirs.x, logits[o][1] += theirs.y, logits[o][2] += theirs.z, logits[o][3] += theirs.w;
+    }
+    octets[o].weigh(logits[o], scale, scales, levels, weights[o]);
+  }
+  add_values(octets, at.row + tile, weights);
+}
+
+DEVICE void attend_tiles(const Params& p, Shared& s, Octet (&octets)[OCTETS], int team_index, int part) {
+  Team& team = *shared_pointer<Team>(warp_uniform(shared_address(&s.teams[team_index])));
+  const Share share(team_index);
+  const Places places(s, team_index, part);
+  for (int left = int(p.width) - share.first, lap = 0; left > 0; ++lap) {
+    UNROLL for (int stage = 0; stage < STAGES && left > 0; ++stage, left -= share.stride) {
+      team.filled[stage].wait(lap);
+      const u32 stored = warp_uniform(team.stored[stage]);
+      if (stored) attend_tile(octets, places, team_index, stage, stored, p.scale * LOG2_E);
+      __syncwarp();
+      if (elected()) team.emptied[stage].arrive();
+    }
   }
 }
 
@@ -221,7 +266,8 @@ DEVICE void save_sums(Shared& s, const Octet (&octets)[OCTETS], int team, int pa
     const int h = i % 2, strip = strip_of(i / 2, h, part);
     Softmax all = {NO_BASE, 0};
     UNROLL for (int t = 0; t < TEAMS; ++t) all.base = fmaxf(all.base, s.of_team[t][strip].base);
-    UNROLL for (int t = 0; t < TEAMS; ++t) all.total += s.of_team[t][strip].total * exp2_fast(s.of_team[t][strip].base - all.base);
+    UNROLL for (int t = 0; t < TEAMS; ++t)
+      all.total += s.of_team[t][strip].total * exp2_fast(s.of_team[t][strip].base - all.base);
     if (team == 0 && lane < 4) s.of_block[strip] = all;
     const float factor = exp2_fast(octet.base[h] - all.base);
     float* to = s.sums[team][strip / PARTS] + part * PART;
@@ -234,7 +280,8 @@ DEVICE void save_sums(Shared& s, const Octet (&octets)[OCTETS], int team, int pa
 }
 
 DEVICE void add_scaled(float4& sum, float4 part, float factor) {
-  sum = {fmaf(part.x, factor, sum.x), fmaf(part.y, factor, sum.y), fmaf(part.z, factor, sum.z), fmaf(part.w, factor, sum.w)};
+  sum = {fmaf(part.x, factor, sum.x), fmaf(part.y, factor, sum.y), fmaf(part.z, factor, sum.z),
+         fmaf(part.w, factor, sum.w)};
 }
 
 DEVICE void write_strip(const Params& p, int token, int first_head, int strip, float4 sum, Softmax softmax) {
@@ -242,38 +289,42 @@ DEVICE void write_strip(const Params& p, int token, int first_head, int strip, f
   if (head >= p.heads) return;
   const float factor = normaliser(p, head, softmax.base, softmax.total);
   u16* to = p.out + token * p.out_token_stride + head * p.out_head_stride + strip % PARTS * PART;
-  reinterpret_cast<uint2*>(to)[lane] = {pack_bf16(sum.x * factor, sum.y * factor), pack_bf16(sum.z * factor, sum.w * factor)};
+  reinterpret_cast<uint2*>(to)[lane] = {pack_bf16(sum.x * factor, sum.y * factor),
+                                        pack_bf16(sum.z * factor, sum.w * factor)};
   if (strip % PARTS == 0 && lane == 0) write_lse(p, token, head, softmax.base, softmax.total);
 }
 
-// A warp takes a strip at a time. In a cluster, whose size is a power of two, block `strip % blocks` finishes it.
+// A warp takes a strip at a time. In a cluster, block `strip % blocks` finishes it.
 DEVICE void merge(const Params& p, Shared& s, int token, int first_head, int warp) {
   const int lane = threadIdx.x % 32, blocks = cluster_size(), rank = cluster_rank();
+  const float inverse = __fdividef(1, blocks);
   if (CLUSTERED) cluster_wait();  // every block has started
   UNROLL for (int first = 0; first < STRIPS; first += WARPS) {
-    const int strip = first + warp, owner = strip & (blocks - 1);
+    const int strip = first + warp, owner = strip - int((strip + 0.5f) * inverse) * blocks;
     if (strip >= STRIPS) break;
     float4 sum = {};
     UNROLL for (int team = 0; team < TEAMS; ++team) {
       add_scaled(sum, reinterpret_cast<float4*>(s.sums[team][strip / PARTS] + strip % PARTS * PART)[lane], 1);
     }
     if constexpr (CLUSTERED) {
-      *in_block(&s.their_sums[strip - owner + rank][lane], owner) = sum;
-      if (lane == 0) *in_block(&s.of_theirs[strip - owner + rank], owner) = s.of_block[strip];
+      const Neighbour neighbour(owner, s.received);
+      neighbour.send(s.their_sums[strip - owner + rank][lane], sum);
+      if (lane == 0)
+        neighbour.send(s.of_theirs[strip - owner + rank], {s.of_block[strip].base, s.of_block[strip].total});
     } else {
       write_strip(p, token, first_head, strip, sum, s.of_block[strip]);
     }
   }
   if (!CLUSTERED) return;
-  cluster_sync();
-  for (int first = warp * blocks; first < STRIPS; first += WARPS * blocks) {
-    const Softmax theirs = lane < blocks ? s.of_theirs[first + lane] : Softmax{NO_BASE, 0};
-    const float base = lanes_max<1, 16>(theirs.base), factor = exp2_fast(theirs.base - base);
+  s.received.receive(0);
+  for (int first = warp * blocks; first + rank < STRIPS; first += WARPS * blocks) {
+    const auto [their_base, their_total] = lane < blocks ? s.of_theirs[first + lane] : float2{NO_BASE, 0};
+    const float base = lanes_max<1, 16>(their_base), factor = exp2_fast(their_base - base);
     float4 sum = {};
-    _Pragma("unroll 4") for (int block = 0; block < blocks; ++block) {
+    UNROLL_BY(4) for (int block = 0; block < blocks; ++block) {
       add_scaled(sum, s.their_sums[first + block][lane], __shfl_sync(ALL_LANES, factor, block));
     }
-    write_strip(p, token, first_head, first + rank, sum, {base, lanes_sum<1, 16>(theirs.total * factor)});
+    write_strip(p, token, first_head, first + rank, sum, {base, lanes_sum<1, 16>(their_total * factor)});
   }
 }
 
@@ -285,10 +336,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
   if (threadIdx.x < TEAMS * STAGES) {
     Team& own = s.teams[threadIdx.x / STAGES];
     own.filled[threadIdx.x % STAGES].init(1), own.emptied[threadIdx.x % STAGES].init(PARTS);
-    fence_async_proxy();
   }
+  if (CLUSTERED && threadIdx.x == 32) {
+    const int blocks = cluster_size(), own_strips = (STRIPS - 1 - cluster_rank()) / blocks + 1;
+    s.received.init(1), s.received.arrive_expecting(own_strips * blocks * (4 * PART + sizeof(Softmax)));
+  }
+  Barrier::publish();
   __syncthreads();
-  if (CLUSTERED) cluster_arrive_unordered();
+  if (CLUSTERED) cluster_arrive();
   await_predecessor();
   admit_successor();
 

@@ -29,14 +29,19 @@ struct Shared {
 };
 
 // The first value in a block's chunk. 16 fp8 values go to the same chunk of two blocks, which avoids bank conflicts.
-DEVICE int dim_of(int block, int chunk) { return FP8 ? block / 2 * 128 + chunk * 16 + block % 2 * 8 : block * 64 + chunk * 8; }
+DEVICE int dim_of(int block, int chunk) {
+  return FP8 ? block / 2 * 128 + chunk * 16 + block % 2 * 8 : block * 64 + chunk * 8;
+}
 
-DEVICE uint4& chunk_at(u8* block, int row, int chunk) { return *reinterpret_cast<uint4*>(block + swizzled(row, chunk)); }
+DEVICE uint4& chunk_at(u8* block, int row, int chunk) {
+  return *reinterpret_cast<uint4*>(block + swizzled(row, chunk));
+}
 
 // The tiles up to the last pick that counts.
 DEVICE int count_tiles(Shared& s, const Picks& picks) {
   int used = 0;
-  _Pragma("unroll 6") for (int i = threadIdx.x; i < picks.width; i += THREADS) used = picks.sight.sees(picks.picks[i]) ? i + 1 : used;
+  UNROLL_BY(6) for (int i = threadIdx.x; i < picks.width; i += THREADS)
+    used = picks.sight.sees(picks.picks[i]) ? i + 1 : used;
   used = __reduce_max_sync(ALL_LANES, used);
   if (threadIdx.x % 32 == 0) s.used[threadIdx.x / 32] = used;
   __syncthreads();
@@ -62,7 +67,8 @@ struct Gathered {
       s.emptied[stage][half].wait(tile / 2 - 1);
       UNROLL for (int i = 0; i < 4; ++i) {
         UNROLL for (int block = 4 * half; block < (half == LEFT ? 4 : BLOCKS); ++block) {
-          copy16(shared_address(s.stages[stage][block]) + swizzled(row_index(i), chunk), rows[i] + block * 128 + chunk * 16);
+          copy16(shared_address(s.stages[stage][block]) + swizzled(row_index(i), chunk),
+                 rows[i] + block * 128 + chunk * 16);
         }
         if (half == LEFT && chunk == 0) s.facts[stage].level[row_index(i)] = rows[i] == ZERO_ROW ? NEG_INF : 0;
       }
@@ -79,7 +85,8 @@ struct Gathered {
     UNROLL for (int i = 0; i < 4; ++i) {
       stored[i] = rows[i] != ZERO_ROW;
       scales[i] = __ldcg(reinterpret_cast<const float*>(rows[i] + SCALES_AT) + chunk % 4);
-      UNROLL for (int part = 0; part < 4; ++part) codes[i][part] = __ldcg(reinterpret_cast<const uint4*>(rows[i]) + 8 * part + chunk);
+      UNROLL for (int part = 0; part < 4; ++part)
+        codes[i][part] = __ldcg(reinterpret_cast<const uint4*>(rows[i]) + 8 * part + chunk);
       if (ROPE) rope[i] = __ldcg(reinterpret_cast<const uint4*>(rows[i] + ROPE_AT) + chunk);
     }
     u32 ratios[4];
@@ -91,7 +98,9 @@ struct Gathered {
           const float factor = fmaxf(lanes_max<1, 2>(scales[i]), LEAST_SCALE) * 0x1p-7f, inverse = __frcp_rn(factor);
           ratios[i] = pack_f16(scales[i] * inverse, scales[i] * inverse);
           KeyFacts& facts = s.facts[stage];
-          if (chunk == 0) facts.level[row] = stored[i] ? __log2f(factor) : NEG_INF, facts.factor[row] = factor, facts.inverse[row] = inverse;
+          if (chunk == 0)
+            facts.level[row] = stored[i] ? __log2f(factor) : NEG_INF, facts.factor[row] = factor,
+            facts.inverse[row] = inverse;
         }
         UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
           const u32 ratio = __shfl_sync(ALL_LANES, ratios[i], part, 4);
@@ -124,8 +133,6 @@ DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
     next = picks.look_up(position);
     position = picks.read(own + (tile + 3) * TILE);
     if constexpr (FP8) {
-      // Registers hold only one tile, so the next waits in L2.
-      if (threadIdx.x % 32 < 16 && PREFETCH) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "n"(ROW_BYTES));
       gathered.widen(s, tile);
     } else {
       gathered.copy(s, tile);
@@ -140,7 +147,8 @@ DEVICE int head_of(int h) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 3
 
 // This lane's address for stmatrix, which writes 16 columns of the warp's 16 rows.
 DEVICE u32 matrix_row(const u8* block, int step) {
-  return shared_address(block) + swizzled(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
+  return shared_address(block) +
+         swizzled(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
 }
 
 DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) {
@@ -180,13 +188,16 @@ DEVICE void rescale(float (&sums)[128], float factor0, float factor1) {
 }
 
 // Adds 16 keys' values. `weights` is registers or a descriptor.
-template <class Weights> DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* first_block, int step) {
+template <class Weights>
+DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* first_block, int step) {
   const u64 values = advance_tile(describe_tile(shared_address(first_block), BLOCK_BYTES), step * 16 * 128);
-  if constexpr (FP8) wgmma_f16_n_major(sums, weights, values, 1); else wgmma_bf16_n_major(sums, weights, values, 1);
+  if constexpr (FP8) wgmma_f16_n_major(sums, weights, values, 1);
+  else wgmma_bf16_n_major(sums, weights, values, 1);
 }
 
 DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
-  const u64 queries = describe_tile(shared_address(s.queries)), keys = describe_tile(shared_address(s.stages[tile % 2]));
+  const u64 queries = describe_tile(shared_address(s.queries)),
+            keys = describe_tile(shared_address(s.stages[tile % 2]));
   UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
     s.filled[tile % 2][half].wait(tile / 2);
     if (!FP8) fence_async_proxy();
@@ -210,7 +221,9 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
   const float scale = p.scale * LOG2_E;
   float base[2] = {NO_BASE, NO_BASE}, total[2] = {}, nope_scale[2];
   UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = FP8 ? scale * s.query_scales[head_of(h)] : scale;
-  auto pair_of = [&](const float* facts, int column) { return reinterpret_cast<const float2*>(facts)[4 * column + quad_lane]; };
+  auto pair_of = [&](const float* facts, int column) {
+    return reinterpret_cast<const float2*>(facts)[4 * column + quad_lane];
+  };
 
   for (int tile = 0; tile < tiles; ++tile) {
     const KeyFacts& facts = s.facts[tile % 2];
@@ -274,7 +287,8 @@ DEVICE void follow(Shared& s, float (&sums)[128], int tiles) {
     if (__any_sync(ALL_LANES, factor0 != 1 || factor1 != 1)) rescale(sums, factor0, factor1);
     pin(sums);
     wgmma_begin();
-    UNROLL for (int step = 0; step < 4; ++step) add_values(sums, advance_tile(weights, 32 * step), s.stages[tile % 2][4], step);
+    UNROLL for (int step = 0; step < 4; ++step)
+      add_values(sums, advance_tile(weights, 32 * step), s.stages[tile % 2][4], step);
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);
@@ -295,13 +309,15 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
   const int lane = threadIdx.x % 32, block = 4 * half + lane / 8, first_row = threadIdx.x % 128 / 32 * 16;
   u16* to = p.out + token * p.out_token_stride + first_head * p.out_head_stride + dim_of(block, lane % 8);
   UNROLL for (int row = first_row; row < first_row + 16; ++row) {
-    if (first_head + row < p.heads) *reinterpret_cast<uint4*>(to + row * p.out_head_stride) = chunk_at(s.queries[block], row, lane);
+    if (first_head + row < p.heads)
+      *reinterpret_cast<uint4*>(to + row * p.out_head_stride) = chunk_at(s.queries[block], row, lane);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __grid_constant__ Params p) {
   __shared__ __align__(1024) Shared s;
-  const int head_blocks = (int(p.heads) + 63) / 64, token = blockIdx.x / head_blocks, first_head = blockIdx.x % head_blocks * 64;
+  const int head_blocks = (int(p.heads) + 63) / 64, token = blockIdx.x / head_blocks,
+            first_head = blockIdx.x % head_blocks * 64;
   if (threadIdx.x < 4) {
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
     s.filled[stage][half].init(!FP8 && half == LEFT ? 256 : 128), s.emptied[stage][half].init(128);

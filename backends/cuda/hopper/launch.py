@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from portable_nsa.errors import UnsupportedError
-from portable_nsa.tokens import SCORE_TILE, Fault, Shape, Tokens
+from portable_nsa.tokens import SCORE_TILE, Fault, Tokens
 
 from . import nvrtc, wgmma
 
@@ -20,10 +19,21 @@ _MAX_THREADS_PER_BLOCK, _ALLOW_LARGE_CLUSTERS = 0, 14  # function attributes
 _CLUSTER_DIMENSION, _OVERLAP_PREDECESSOR = 4, 6  # launch attributes
 _HEADERS = ("ptx.cuh", "tokens.cuh", "attend.cuh", "quantise.cuh")
 # As in tokens.cuh.
-_TOKEN_ARRAYS = (
-    "rows positions slots visible prefixes ancestors group_sizes tile_starts tile_stops score_offsets pass_tokens "
-    "pass_starts faults"
-).split()
+_TOKEN_ARRAYS = [
+    "rows",
+    "positions",
+    "slots",
+    "visible",
+    "prefixes",
+    "ancestors",
+    "group_sizes",
+    "tile_starts",
+    "tile_stops",
+    "score_offsets",
+    "pass_tokens",
+    "pass_starts",
+    "faults",
+]
 NO_TOKENS = bytes(8 * (len(_TOKEN_ARRAYS) + 3))
 NO_TENSOR_MAP = bytes(128)
 _BYTES, _SWIZZLE_128, _PROMOTE_256 = 0, 3, 3  # of tensor maps
@@ -45,6 +55,7 @@ class Program:
     def __init__(self, name: str, constants: dict[str, int]) -> None:
         self.name, self.constants = name, constants
         self._loaded: dict[int, tuple[ctypes.c_void_p, int]] = {}
+        self._capacities: dict[tuple[int, int], int] = {}
 
     def sources(self) -> tuple[str, dict[str, str]]:
         """The kernel's text and its headers."""
@@ -59,12 +70,24 @@ class Program:
     def cubin(self) -> bytes:
         return nvrtc.build(self.name, *self.sources())
 
-    def launch(self, device: int, blocks: int, params: bytes, *, cluster: int = 1, overlap: bool = True) -> None:
-        """With `overlap` the blocks may start before the stream's previous kernel ends. Each kernel waits for it."""
+    def launch(self, device: int, blocks: int, params: bytes, *, cluster: int = 1) -> None:
+        """The blocks may start before the stream's previous kernel ends. Each kernel waits for it."""
         function, threads = self._loaded.get(device) or self._load(device)
         stream = torch._C._cuda_getCurrentRawStream(device)
-        config = _launch_config(blocks, threads, cluster, overlap, stream)
+        config = _launch_config(blocks, threads, cluster, stream)
         _call(device, "cuLaunchKernelEx", config, function, ctypes.byref(ctypes.c_char_p(params)), None)
+
+    def largest_cluster(self, device: int, clusters: int, most: int) -> int:
+        """The most blocks that each of `clusters` can have while all run at once, which differs from chip to chip."""
+        function, threads = self._loaded.get(device) or self._load(device)
+        for size in range(most, 1, -1):
+            if (device, size) not in self._capacities:
+                count, config = ctypes.c_int(), _launch_config(size, threads, size, 0)
+                _call(device, "cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
+                self._capacities[device, size] = count.value
+            if self._capacities[device, size] >= clusters:
+                return size
+        return 1
 
     def _load(self, device: int) -> tuple[ctypes.c_void_p, int]:
         module, function, threads = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
@@ -82,25 +105,8 @@ def program(name: str, **constants: int) -> Program:
     return Program(name, constants)
 
 
-def compile_errors(*programs: Program) -> list[str]:
-    """Builds the programs now, so that one that does not compile is an objection and not a failed step."""
-    try:
-        for each in programs:
-            _ = each.cubin
-    except UnsupportedError as error:
-        return [str(error)]
-    return []
-
-
 def constants(settings: NamedTuple) -> dict[str, int]:
     return {name.upper(): value for name, value in settings._asdict().items()}
-
-
-def table_constants(shape: Shape | None) -> dict[str, int]:
-    """What tokens.cuh needs to know of a plan."""
-    if shape is None:
-        return {"TABLE_PAGE": 1, "TABLE_INT64": False, "TREES": False}
-    return {"TABLE_PAGE": shape.page_size, "TABLE_INT64": shape.table_dtype == torch.int64, "TREES": shape.trees}
 
 
 _packed_tokens: weakref.WeakKeyDictionary[Tokens, bytes] = weakref.WeakKeyDictionary()
@@ -137,8 +143,8 @@ def tensor_map(device: int, address: int, page_stride: int, pages: int, rows: in
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_config(blocks: int, threads: int, cluster: int, overlap: bool, stream: int) -> Any:
-    attributes = [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1) + [(_OVERLAP_PREDECESSOR, 1, 0, 0)] * overlap
+def _launch_config(blocks: int, threads: int, cluster: int, stream: int) -> Any:
+    attributes = [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1) + [(_OVERLAP_PREDECESSOR, 1, 0, 0)]
     packed = b"".join(struct.pack("i4x3I52x", *attribute) for attribute in attributes)
     return ctypes.pointer(_LaunchConfig((blocks, 1, 1, threads, 1, 1), 0, stream, packed, len(attributes)))
 

@@ -3,7 +3,9 @@
 #include "constants.cuh"
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 #define NEG_INF __int_as_float(0xff800000)
 #define QUIET_NAN __int_as_float(0x7fffffff)
 
@@ -21,6 +23,12 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // Lets the next kernel's blocks start and run up to their own await_predecessor.
 DEVICE void admit_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// For a block with no work. One still waits, because a kernel's end must imply its predecessor's.
+DEVICE void leave() {
+  admit_successor();
+  if (blockIdx.x == 0 && threadIdx.x == 0) await_predecessor();
+}
 
 DEVICE int cluster_rank() {
   int rank;
@@ -42,15 +50,9 @@ DEVICE int cluster_count() {
   asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
   return count;
 }
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-DEVICE void cluster_arrive_unordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+// Once this has been waited for, every block has started and its published barriers can be used.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-// The same shared variable in another block of the cluster.
-template <class T> DEVICE T* in_block(T* own, int rank) {
-  T* other;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(rank));
-  return other;
-}
 
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
@@ -64,9 +66,14 @@ DEVICE bool elected() {
 // A value that the compiler may treat as equal in every lane.
 DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// The same value, which the compiler must now keep in a register.
+DEVICE u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value, threadIdx.x); }
+
 // ---- Shared memory and asynchronous copies
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+template <class T> DEVICE T* shared_pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
 
 struct Barrier {
   u64 state;
@@ -74,20 +81,56 @@ struct Barrier {
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
+  // After init, for the copy engine and for other blocks.
+  DEVICE static void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
   DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
   // Arrives once this thread's earlier copy16 calls have landed.
   DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // `wait`, for what neighbours have sent.
+  DEVICE void receive(int phase) {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1;"
+        "  @!done bra AGAIN; }"
+        :
+        : "r"(shared_address(this)), "r"(phase & 1)
+        : "memory");
+  }
   // Waits for the barrier's `phase`-th completion, counted from 0. Phase -1 has always completed.
   DEVICE void wait(int phase) {
-    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
-                     shared_address(this)),
-                 "r"(phase & 1)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+            shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
+  }
+};
+
+// Another block of the cluster. What is sent to it counts towards a barrier there, which spares both sides a fence.
+struct Neighbour {
+  u32 offset, landed;
+
+  DEVICE Neighbour(int rank, Barrier& own) {
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(landed) : "r"(shared_address(&own)), "r"(rank));
+    offset = landed - shared_address(&own);
+  }
+
+#define SEND(TYPE, OPERANDS, ...)                                                                        \
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes" TYPE " [%0], " OPERANDS ", [%1];" \
+               :                                                                                         \
+               : "r"(shared_address(&to) + offset), "r"(landed), __VA_ARGS__                             \
+               : "memory")
+  // `to` is this block's own copy of the variable.
+  DEVICE void send(int& to, int x) const { SEND(".b32", "%2", "r"(x)); }
+  DEVICE void send(uint2& to, uint2 v) const { SEND(".v2.b32", "{%2, %3}", "r"(v.x), "r"(v.y)); }
+  DEVICE void send(float2& to, float2 v) const { SEND(".v2.f32", "{%2, %3}", "f"(v.x), "f"(v.y)); }
+  DEVICE void send(float4& to, float4 v) const {
+    SEND(".v4.f32", "{%2, %3, %4, %5}", "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
   }
 };
 
@@ -103,9 +146,6 @@ DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 DEVICE void copy16(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-DEVICE void copy_up_to_16(u32 to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
 DEVICE void copy4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
@@ -114,10 +154,11 @@ template <int PENDING> DEVICE void wait_copies() { asm volatile("cp.async.wait_g
 DEVICE void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               :
-               : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
 }
 
 // The driver's description of a tensor, and of the box that one copy takes from it.
@@ -126,11 +167,12 @@ struct __align__(64) TensorMap {
 
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
   DEVICE void copy_box(u32 to, int x, int y, int z, Barrier& landed, u64 policy) const {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 :
-                 : "r"(to), "l"(this), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        :
+        : "r"(to), "l"(this), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "l"(policy)
+        : "memory");
   }
 };
 
@@ -145,10 +187,14 @@ template <int STAGES> struct Ring {
 
 // Unlike an `if`, these never become a branch.
 DEVICE void store_if(bool wanted, float* to, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int(wanted)), "l"(to), "f"(value) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int(wanted)), "l"(to),
+               "f"(value)
+               : "memory");
 }
 DEVICE void count_if(bool wanted, int* counter) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.shared.add.u32 [%1], 1; }" ::"r"(int(wanted)), "r"(shared_address(counter)) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.shared.add.u32 [%1], 1; }" ::"r"(int(wanted)),
+               "r"(shared_address(counter))
+               : "memory");
 }
 
 // Orders ordinary shared-memory accesses with those of the tensor cores and the copy engine.
@@ -242,24 +288,25 @@ DEVICE u32 transpose_matrix(u32 m) {
   return m;
 }
 
-#define MMA(TYPE)                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                                 \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                              \
+#define MMA(TYPE)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE             \
+      ".f32"                                                             \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 template <bool F16> DEVICE void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  if (F16) MMA("f16"); else MMA("bf16");
+  if (F16) MMA("f16");
+  else MMA("bf16");
 }
 
 // ---- Matrix instructions of a warpgroup
 
-// Describes `swizzled` rows from `address` on. An operand with N innermost has its 64-column blocks `block_bytes` apart.
+// Describes `swizzled` rows from `address` on. An operand with N innermost has its 64-column blocks `block_bytes`
+// apart.
 DEVICE u64 describe_tile(u32 address, u32 block_bytes = 16) {
   return u64(1 << 30 | 1024 >> 4) << 32 | (block_bytes >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
-DEVICE u64 advance_tile(u64 descriptor, u32 bytes) {
-  return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4));
-}
+DEVICE u64 advance_tile(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

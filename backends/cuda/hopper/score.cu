@@ -9,9 +9,9 @@
 #include "wgmma.cuh"
 
 constexpr int TEAMS = 3, TEAM_THREADS = 128 * TEAMS, THREADS = TEAM_THREADS + 128, ALL_TEAMS = 1;  // a named barrier
-constexpr int STEP = 64, STEPS_PER_TILE = SCORE_TILE / STEP;
-// One product takes PART_TOKENS tokens. Four lanes share each of its rows, and the columns are ordered so that a token's
-// heads fall to TOKEN_LANES of them.
+constexpr int STEP = 64, STEPS_PER_TILE = SCORE_TILE / STEP, HEAD_SLOTS = (HEADS + 15) / 16 * 16;
+// One product takes PART_TOKENS tokens. Four lanes share each of its rows, and the columns are ordered so that a
+// token's heads fall to TOKEN_LANES of them.
 constexpr int PART_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
 constexpr int TOKEN_LANES = 4 / PART_TOKENS, PART_COLUMNS = PART_TOKENS * HEAD_SLOTS;
 constexpr int PARTS = (GROUP + PART_TOKENS - 1) / PART_TOKENS, COLUMNS = PARTS * PART_COLUMNS;
@@ -72,10 +72,12 @@ template <class Visit> DEVICE void each_group(const Params& p, Visit visit) {
     int token = 0, stops[4] = {first_stops[0], first_stops[1], first_stops[2], first_stops[3]};
     if (!fresh) stops_of(0, first_stride, stops);
     for (int stride = first_stride;; stride = (stride + 127) / 128, stops_of(token, stride, stops)) {
-      token += stride * __reduce_add_sync(ALL_LANES, (stops[0] <= tile) + (stops[1] <= tile) + (stops[2] <= tile) + (stops[3] <= tile));
+      token += stride * __reduce_add_sync(ALL_LANES, (stops[0] <= tile) + (stops[1] <= tile) + (stops[2] <= tile) +
+                                                         (stops[3] <= tile));
       if (stride == 1) break;
     }
-    const int size = tokens.group_sizes[token], first_tile = tokens.tile_starts[token], stop_tile = tokens.tile_stops[token];
+    const int size = tokens.group_sizes[token], first_tile = tokens.tile_starts[token],
+              stop_tile = tokens.tile_stops[token];
     const int visible = lane < GROUP && token + lane < max_tokens ? tokens.visible[token + lane] : 0;
     const u32 origin = first_tile * u32(STEPS_PER_TILE), end = min(stop, stop_tile * u32(STEPS_PER_TILE));
     visit(Group{token, min(size, int(p.query_tokens) - token), int(step - origin) * STEP,
@@ -91,13 +93,11 @@ template <class Visit> DEVICE void each_group(const Params& p, Visit visit) {
 // A key that is not there keeps stale bytes. Its score is NaN, which is never selected.
 struct __align__(16) NoScales {
   u32 bits[STEP];
-  constexpr NoScales() : bits() { for (u32& each : bits) each = ~0u; }
+  constexpr NoScales() : bits() {
+    for (u32& each : bits) each = ~0u;
+  }
 };
 __device__ const NoScales NO_SCALES;
-
-DEVICE u32 chunk_offset(u32 key, u32 chunk) {
-  return PRESHUFFLED ? key / 16 * 2048 + chunk * 256 + key % 16 * 16 : key * 128 + chunk * 16;
-}
 
 // The table's entries for one step: one for all its keys, or one for each of this lane's two.
 struct Pages {
@@ -130,7 +130,7 @@ struct Pages {
       const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], p.cache_slots);
       const u8* page = p.cache + slot / PAGE * p.page_stride;
       const u64 own = stored ? reinterpret_cast<u64>(page + chunk_offset(slot % PAGE, 0)) : 0;
-      _Pragma("unroll 4") for (int i = 0; i < 8; ++i) {
+      UNROLL_BY(4) for (int i = 0; i < 8; ++i) {
         const int row = 4 * i + lane / 8;
         const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, own, row));
         if (from) copy16(keys + half * 4096 + swizzled(row, lane), from + chunk_offset(0, lane % 8));
@@ -183,7 +183,7 @@ DEVICE void scout(const Params& p) {
 // ---- The teams
 
 struct Query {
-  QueryPart part;
+  Quarter values;
   u32 weight = 0;
 
   DEVICE Query(const Params& p, const Group& group, int column) {
@@ -191,30 +191,31 @@ struct Query {
     const int member = column / PART_COLUMNS * PART_TOKENS + column % 8 / RUN;
     const int token = group.token + member, head = column % PART_COLUMNS / 8 * RUN + column % RUN;
     if (member >= group.members || head >= HEADS) return;
-    part.load(p.queries + token * p.token_stride + head * p.head_stride);
+    values.load(p.queries + token * p.token_stride + head * p.head_stride);
     const i64 at = weight_index(p, token, head);
     weight = p.weight_type ? static_cast<const u16*>(p.weights)[at] : static_cast<const u32*>(p.weights)[at];
   }
 
   DEVICE void store(const Params& p, Shared& s, int column) {
-    if (HADAMARD) part.rotate();
-    u32 codes[LANE_VALUES / 4];
-    const float scale = part.quantise(codes);
-    UNROLL for (int i = 0; i < LANE_VALUES / 16; ++i) {
-      uint4* to = reinterpret_cast<uint4*>(s.queries + swizzled(column, threadIdx.x % HEAD_LANES * (LANE_VALUES / 16) + i));
-      *to = {codes[4 * i], codes[4 * i + 1], codes[4 * i + 2], codes[4 * i + 3]};
+    if (HADAMARD) values.rotate();
+    uint4 codes[2];
+    const float scale = values.quantise(codes);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      *reinterpret_cast<uint4*>(s.queries + swizzled(column, threadIdx.x % TILE_LANES * 2 + i)) = codes[i];
     }
-    const float value = p.weight_type == 0 ? __uint_as_float(weight) : p.weight_type == 1 ? bf16_low(weight) : f16_low(weight);
-    if (threadIdx.x % HEAD_LANES == 0) s.weights[column] = value * scale * 0.5f;  // relu(x) is (x + |x|) / 2
+    const float value = p.weight_type == 0   ? __uint_as_float(weight)
+                        : p.weight_type == 1 ? bf16_low(weight)
+                                             : f16_low(weight);
+    if (threadIdx.x % TILE_LANES == 0) s.weights[column] = value * scale * 0.5f;  // relu(x) is (x + |x|) / 2
   }
 };
 
 DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
-  constexpr int ROUND = TEAM_THREADS / HEAD_LANES;
-  const int warp_column = warp_uniform(threadIdx.x / HEAD_LANES), own = threadIdx.x % 32 / HEAD_LANES;
+  constexpr int ROUND = TEAM_THREADS / TILE_LANES;
+  const int warp_column = warp_uniform(threadIdx.x / TILE_LANES), own = threadIdx.x % 32 / TILE_LANES;
   Query next(p, group, warp_column + own);
   named_sync(ALL_TEAMS, TEAM_THREADS);  // the last group's have been used
-  _Pragma("unroll 1") for (int column = warp_column; column < COLUMNS; column += ROUND) {
+  UNROLL_BY(1) for (int column = warp_column; column < COLUMNS; column += ROUND) {
     Query query = next;
     next = Query(p, group, column + ROUND + own);
     query.store(p, s, column + own);
@@ -227,8 +228,7 @@ DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
 DEVICE float2 sum_heads(const float (&dots)[PART_COLUMNS / 2], const float (&weights)[PART_COLUMNS / 4]) {
   float sums[2] = {};
   UNROLL for (int i = 0; i < PART_COLUMNS / 2; ++i) {
-    const float twice = RELU_MAX && i % 2 ? fmaxf(dots[i], 0) : dots[i] + fabsf(dots[i]);
-    sums[i / 2 % 2] = fmaf(twice, weights[i / 4 * 2 + i % 2], sums[i / 2 % 2]);
+    sums[i / 2 % 2] = fmaf(dots[i] + fabsf(dots[i]), weights[i / 4 * 2 + i % 2], sums[i / 2 % 2]);
   }
   return {sums[0], sums[1]};
 }
@@ -238,7 +238,7 @@ DEVICE void score_keys(Shared& s, const Group& group, int team, Ring<STAGES>& ri
   const int own_key = 16 * warp + lane / 4 + (TOKEN_LANES > 1 ? lane % 2 * 8 : 0);
   float weights[PARTS][PART_COLUMNS / 4];
   UNROLL for (int i = 0; i < COLUMNS / 4; ++i) {
-    weights[i / (PART_COLUMNS / 4)][i % (PART_COLUMNS / 4)] = s.weights[i / 2 * 8 + lane % 4 * 2 + i % 2] * (RELU_MAX && i % 2 ? 2 : 1);
+    weights[i / (PART_COLUMNS / 4)][i % (PART_COLUMNS / 4)] = s.weights[i / 2 * 8 + lane % 4 * 2 + i % 2];
   }
   const u64 queries = describe_tile(shared_address(s.queries));
   const int members = TOKEN_LANES == 4 && lane % 4 > 1 ? 0 : group.members - member;
@@ -251,26 +251,21 @@ DEVICE void score_keys(Shared& s, const Group& group, int team, Ring<STAGES>& ri
     const u32 keys = shared_address(s.keys[team][ring.stage]);
     const float* scales = s.scales[team][ring.stage] + own_key;
     const float2 scale = {scales[0], TOKEN_LANES == 1 ? scales[8] : 0};
-    u32 a[4][4];
-    if (FROM_REGISTERS) {
-      UNROLL for (int k = 0; k < 4; ++k) load_matrices(a[k], keys + swizzled(16 * warp + lane % 16, 2 * k + lane / 16));
-    } else if (!BOXES) {
-      fence_async_proxy();
-    }
+    if (!BOXES) fence_async_proxy();
     UNROLL for (int part = 0; part < PARTS; ++part) {
       float dots[PART_COLUMNS / 2];
       wgmma_begin();
       UNROLL for (int k = 0; k < 4; ++k) {
         const u64 b = advance_tile(queries, part * PART_COLUMNS * 128 + 32 * k);
-        if (FROM_REGISTERS) wgmma_e4m3(dots, a[k], b, k > 0);
-        else wgmma_e4m3(dots, advance_tile(describe_tile(keys), 32 * k), b, k > 0);
+        wgmma_e4m3(dots, advance_tile(describe_tile(keys), 32 * k), b, k > 0);
       }
       wgmma_commit();
       wgmma_wait<0>();
       pin(dots);
-      if (part == (FROM_REGISTERS ? 0 : PARTS - 1)) s.emptied[team][ring.stage].arrive();
+      if (part == PARTS - 1) s.emptied[team][ring.stage].arrive();
       float2 sums = sum_heads(dots, weights[part]);
-      if (TOKEN_LANES > 1) sums.x = (lane % 2 ? sums.y : sums.x) + __shfl_xor_sync(ALL_LANES, lane % 2 ? sums.x : sums.y, 1);
+      if (TOKEN_LANES > 1)
+        sums.x = (lane % 2 ? sums.y : sums.x) + __shfl_xor_sync(ALL_LANES, lane % 2 ? sums.x : sums.y, 1);
       if (TOKEN_LANES > 2) sums.x += __shfl_xor_sync(ALL_LANES, sums.x, 2);
       store_if(part * PART_TOKENS < members, to + part * part_stride, sums.x * scale.x);
       if (TOKEN_LANES == 1) store_if(part * PART_TOKENS < members, to + part * part_stride + 8, sums.y * scale.y);
@@ -282,17 +277,20 @@ DEVICE void hide_other_branches(const Tokens& tokens, const Group& group) {
   named_sync(ALL_TEAMS, TEAM_THREADS);
   for (int member = 0; member < group.members && threadIdx.x < 64; ++member) {
     const int token = group.token + member, position = tokens.prefixes[token] + threadIdx.x;
-    if (position < group.first_key || position >= group.stop_key || tokens.ancestors[token] >> threadIdx.x & 1) continue;
+    if (position < group.first_key || position >= group.stop_key || tokens.ancestors[token] >> threadIdx.x & 1)
+      continue;
     group.scores[member * group.row_length + position] = NEG_INF;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_constant__ Params p) {
   __shared__ __align__(1024) Shared s;
+  // A later pass starts after the first has read the plan, so it can see at once that it has no work.
+  if (p.pass > 0 && p.tokens.pass_starts[p.pass] == p.tokens.pass_starts[p.pass + 1]) return leave();
   if (threadIdx.x < TEAMS * STAGES) {
     const int team = threadIdx.x / STAGES, stage = threadIdx.x % STAGES;
     s.filled[team][stage].init(BOXES ? 1 : 32), s.emptied[team][stage].init(128);
-    fence_async_proxy();
+    Barrier::publish();
   }
   if (BOXES && threadIdx.x == 32) p.pages.prefetch();
   p.tokens.prefetch_facts();
@@ -302,7 +300,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_cons
 
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4 * TEAMS) {
-    raise_registers<(FROM_REGISTERS && PARTS > 1 ? 160 : 152)>();
+    raise_registers<152>();
     Ring<STAGES> ring;
     each_group(p, [&](const Group& group) {
       quantise_queries(p, s, group);
@@ -310,7 +308,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_cons
       if (TREES) hide_other_branches(p.tokens, group);
     });
   } else {
-    lower_registers<(FROM_REGISTERS && PARTS > 1 ? 32 : 56)>();
-    if (warp % 4 < TEAMS) feed(p, s, warp % 4); else scout(p);
+    lower_registers<56>();
+    if (warp % 4 < TEAMS) feed(p, s, warp % 4);
+    else scout(p);
   }
 }

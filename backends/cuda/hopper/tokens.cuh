@@ -2,8 +2,12 @@
 #pragma once
 #include "ptx.cuh"
 
-template <bool WIDE> struct EntryOf { using type = int; };
-template <> struct EntryOf<true> { using type = i64; };
+template <bool WIDE> struct EntryOf {
+  using type = int;
+};
+template <> struct EntryOf<true> {
+  using type = i64;
+};
 using Entry = EntryOf<TABLE_INT64>::type;
 
 struct Tokens {

@@ -3,10 +3,11 @@
 // A cluster takes a row, and reads it once. A sample gives a threshold that a few more than k scores should pass. Each
 // warp streams spans of 1024 scores through shared memory, 32 neighbours to a lane, and those that pass are listed in
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms. The
-// list's length proves the threshold right; where none is (a row of ties, say), the same search runs over the whole row.
+// list's length proves the threshold right; where none is (a row of ties, say), the same search runs over the whole
+// row.
 #include "tokens.cuh"
 
-constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WARPS * SPAN, PITCH = 36;
+constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WARPS * SPAN;
 // ITEMS is odd, which avoids bank conflicts. AIM lies about as many of the sample's deviations from k as from CAPACITY.
 constexpr int ITEMS = 4096 / THREADS + 1, CAPACITY = ITEMS * THREADS, AIM = 2950, SAMPLED_ATTEMPTS = 3;
 
@@ -21,15 +22,17 @@ struct Params {
 };
 
 struct Shared {
+  float spans[WARPS][STAGES][SPAN];
+  Barrier landed[WARPS][STAGES];
   union {
-    float spans[STAGES][WARPS][32 * PITCH];
+    uint2 candidates[CAPACITY];  // a score's bits and its position
     int picks[CAPACITY];
   };
-  uint2 candidates[CAPACITY];  // a score's bits and its position
-  int bins[BINS];              // zero between histograms
+  __align__(16) int bins[BINS];  // zero between histograms
   u32 of_warps[2][WARPS];
   int4 cut_bin;  // its number, the items above it, and those in it
-  int count;
+  int counts[2][MAX_CLUSTER];
+  Barrier counts_landed[2], lists_landed;
 };
 
 // Unsigned keys that order as the scores do. Adding zero makes -0.0 equal 0.0.
@@ -41,7 +44,9 @@ DEVICE u32 key_of(float score) {
 // What all threads of a block do together.
 struct Block {
   Shared& s;
-  int turn = 0;  // two buffers, so that one barrier a call is enough
+  int turn = 0;                   // two buffers, so that one barrier a call is enough
+  Ring<STAGES> filling, reading;  // this warp's spans
+  int joins = 0;
 
   // Lane w gets the value of lane 31 of warp w % WARPS.
   DEVICE u32 of_warps(u32 value) {
@@ -87,8 +92,9 @@ template <int LANES> DEVICE float lanes_ranked(float x, int rank) {
   return __shfl_sync(ALL_LANES, x, rank);
 }
 
-// Each thread takes the best of several scores from all over the row: so many that about half of the threads should pass
-// the threshold. It is then a quantile of a warp, whatever the scores' distribution. Every block gets the same one.
+// Each thread takes the best of several scores from all over the row: so many that about half of the threads should
+// pass the threshold. It is then a quantile of a warp, whatever the scores' distribution. Every block gets the same
+// one.
 struct Sample {
   static constexpr int BATCH = 3;
   const float4* quads;
@@ -116,7 +122,8 @@ struct Sample {
   DEVICE float estimate(Block& block, float share) {
     float4 best = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
     for (int first = BATCH;; load(first), first += BATCH) {
-      UNROLL for (float4 v : batch) best = {fmaxf(best.x, v.x), fmaxf(best.y, v.y), fmaxf(best.z, v.z), fmaxf(best.w, v.w)};
+      UNROLL for (float4 v : batch)
+        best = {fmaxf(best.x, v.x), fmaxf(best.y, v.y), fmaxf(best.z, v.z), fmaxf(best.w, v.w)};
       if (first >= loads) break;
     }
     // Neighbours often score alike, so they go to different lanes.
@@ -124,71 +131,87 @@ struct Sample {
     const float own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
     const float passing = 1 - __powf(1 - fminf(share, 0.9f), 4 * loads);
     const float quantile = lanes_ranked<32>(own, min(31, int(32.3f * passing)));
-    return __fadd_rn(lanes_ranked<WARPS>(__uint_as_float(block.of_warps(__float_as_uint(quantile))), WARPS / 2 - 1), 0.0f);
+    return __fadd_rn(lanes_ranked<WARPS>(__uint_as_float(block.of_warps(__float_as_uint(quantile))), WARPS / 2 - 1),
+                     0.0f);
   }
 };
 
 // ---- The candidates
 
-DEVICE void copy_span(float* span, const Row& row, int first, int stop) {
-  const int lane = threadIdx.x % 32, left = stop - first;
-  const float* from = row.scores + first;
-  auto place = [&](int i) { return shared_address(span + i / 32 * PITCH + i % 32); };
-  if (row.misalignment()) {
-    for (int i = lane; i < min(left, SPAN); i += 32) copy4(place(i), from + i);
-  } else if (left > 0) {
-    UNROLL for (int i = 0; i < SPAN / 128; ++i) {
-      const int bytes = 4 * (left - 4 * lane - 128 * i);
-      if (left >= SPAN) copy16(place(4 * lane) + 16 * PITCH * i, from + 4 * lane + 128 * i);
-      else if (bytes > 0) copy_up_to_16(place(4 * lane) + 16 * PITCH * i, from + 4 * lane + 128 * i, min(bytes, 16));
-    }
+DEVICE void copy_span(Block& block, int warp, const Row& row, int first, int stop) {
+  if (first >= stop) return;
+  float* span = block.s.spans[warp][block.filling.stage];
+  Barrier& landed = block.s.landed[warp][block.filling.stage];
+  const int count = min(stop - first, SPAN), in_bulk = row.misalignment() ? 0 : count & ~3;
+  if (elected()) {
+    landed.arrive_expecting(4 * in_bulk);
+    if (in_bulk) copy_bulk(shared_address(span), row.scores + first, 4 * in_bulk, landed, cache_policy<READ_ONCE>());
   }
-  commit_copies();
+  UNROLL_BY(1) for (int i = in_bulk + threadIdx.x % 32; i < count; i += 32)
+    copy4(shared_address(span + i), row.scores + first + i);
+  block.filling.advance();
 }
 
-// A bit for each of 32 scores that exceeds the threshold, the first one highest. NaN and -inf never do.
+// A bit for each of a lane's 32 scores that exceeds the threshold, the first one highest. NaN and -inf never do. Lanes
+// start at different scores, which avoids bank conflicts.
 DEVICE u32 passing(const float* scores, float threshold) {
   u32 bits = 0;
   UNROLL for (int i = 0; i < 8; ++i) {
-    const float4 v = reinterpret_cast<const float4*>(scores)[i];
+    const float4 v = reinterpret_cast<const float4*>(scores)[(threadIdx.x + i) % 8];
     const float four[4] = {v.x, v.y, v.z, v.w};
     UNROLL for (float score : four) bits = __funnelshift_l(__float_as_uint(__fsub_rn(threshold, score)), bits, 1);
   }
-  return bits;
+  return __funnelshift_r(bits, bits, 4 * threadIdx.x);
 }
 
 // Lists the scores from `first` to `stop` that exceed the threshold. Past the capacity they are only counted.
 DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, float threshold) {
   const int warp = warp_uniform(threadIdx.x / 32);
   int count = 0;
-  for (int stage = 0; first < stop; first += ROUND, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-    float* span = block.s.spans[stage][warp];
-    const float* own = span + threadIdx.x % 32 * PITCH;
-    const int position = first + 32 * threadIdx.x;
-    wait_copies<STAGES - 1>();
-    __syncwarp();
-    u32 bits = position < stop ? passing(own, threshold) & ~__funnelshift_rc(~0u, 0, stop - position) : 0;
-    uint2* to = block.s.candidates + block.running_sum(__popc(bits), count);
-    for (bits = count <= CAPACITY ? bits : 0; bits;) {
-      const int i = __clz(bits);
-      bits ^= 0x80000000u >> i;
-      *to++ = {__float_as_uint(own[i]), u32(position + i)};
+  for (; first < stop; first += ROUND) {
+    const float* own = block.s.spans[warp][block.reading.stage] + threadIdx.x % 32 * 32;
+    const int start = first + warp * SPAN, position = first + 32 * threadIdx.x;
+    u32 bits = 0;
+    if (start < stop) {
+      block.s.landed[warp][block.reading.stage].wait(block.reading.lap);
+      block.reading.advance();
+      if (row.misalignment() || stop - start < SPAN) wait_all_copies(), fence_async_proxy(), __syncwarp();
+      bits = passing(own, threshold) & ~__funnelshift_rc(~0u, 0, max(0, stop - position));
+    }
+    uint2* front = block.s.candidates + block.running_sum(__popc(bits), count);
+    uint2* back = front + __popc(bits) - 1;
+    // From both ends at once, which halves the wait.
+    for (bits = count <= CAPACITY ? bits : 0; bits; ++front, --back) {
+      const int i = __clz(bits), j = __clz(bits & -bits);
+      bits &= (bits - 1) & ~(0x80000000u >> i);
+      const uint2 earlier = {__float_as_uint(own[i]), u32(position + i)};
+      const uint2 later = {__float_as_uint(own[j]), u32(position + j)};
+      *front = earlier, *back = later;
     }
     __syncwarp();
-    copy_span(span, row, first + STAGES * ROUND + warp * SPAN, stop);
+    copy_span(block, warp, row, start + STAGES * ROUND, stop);
   }
   return count;
 }
 
 // Moves the blocks' lists behind the first one's, if they fit, and returns their length in all.
-DEVICE int join_lists(Shared& s, int own, int blocks) {
-  const int lane = threadIdx.x % 32, rank = cluster_rank();
-  if (threadIdx.x == 0) s.count = own;
-  cluster_sync();
-  const int theirs = lane < blocks ? *in_block(&s.count, lane) : 0, count = __reduce_add_sync(ALL_LANES, theirs);
-  uint2* to = in_block(s.candidates, 0) + __reduce_add_sync(ALL_LANES, lane < rank ? theirs : 0);
-  for (int i = threadIdx.x; count <= CAPACITY && rank > 0 && i < own; i += THREADS) to[i] = s.candidates[i];
-  cluster_sync();
+DEVICE int join_lists(Block& block, int own, int blocks) {
+  Shared& s = block.s;
+  const int lane = threadIdx.x % 32, rank = cluster_rank(), join = block.joins++;
+  int (&counts)[MAX_CLUSTER] = s.counts[join % 2];  // a neighbour can be one join ahead
+  Barrier& landed = s.counts_landed[join % 2];
+  if (threadIdx.x == 0) landed.arrive_expecting(4 * blocks);
+  if (threadIdx.x < blocks) Neighbour(threadIdx.x, landed).send(counts[rank], own);
+  landed.receive(join / 2);
+  const int theirs = lane < blocks ? counts[lane] : 0, count = __reduce_add_sync(ALL_LANES, theirs);
+  if (rank == 0) {
+    if (threadIdx.x == 0) s.lists_landed.arrive_expecting(count <= CAPACITY ? 8 * (count - own) : 0);
+    s.lists_landed.receive(join);
+  } else if (count <= CAPACITY) {
+    const Neighbour first(0, s.lists_landed);
+    const int before = __reduce_add_sync(ALL_LANES, lane < rank ? theirs : 0);
+    for (int i = threadIdx.x; i < own; i += THREADS) first.send(s.candidates[before + i], s.candidates[i]);
+  }
   return count;
 }
 
@@ -199,18 +222,20 @@ struct Candidates {
 
 DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int blocks) {
   const int share = blocks == 1 ? row.length : (u32(row.length - 1) / SPAN / blocks + 1) * SPAN;
-  const int first = cluster_rank() * share, stop = min(first + share, row.length), warp = warp_uniform(threadIdx.x / 32);
+  const int first = cluster_rank() * share, stop = min(first + share, row.length),
+            warp = warp_uniform(threadIdx.x / 32);
   float aim = __fdividef(AIM, row.length);
-  _Pragma("unroll 1") for (int attempt = 0;; ++attempt) {
+  UNROLL_BY(1) for (int attempt = 0;; ++attempt) {
     const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS;
     Sample sample(row, attempt);
     if (sampled) sample.load(0);
-    _Pragma("unroll 1") for (int stage = 0; stage < STAGES; ++stage) {
-      copy_span(block.s.spans[stage][warp], row, first + stage * ROUND + warp * SPAN, stop);
+    UNROLL_BY(1) for (int stage = 0; stage < STAGES; ++stage) {
+      copy_span(block, warp, row, first + stage * ROUND + warp * SPAN, stop);
     }
     const float threshold = sampled ? sample.estimate(block, aim) : NEG_INF;
     int count = list_candidates(block, row, first, stop, threshold);
-    if (blocks > 1) count = join_lists(block.s, count, blocks); else __syncthreads();
+    __syncthreads();
+    if (blocks > 1) count = join_lists(block, count, blocks);
     if (!sampled || (count <= CAPACITY && (count >= k || threshold == NEG_INF))) return {count, threshold};
     aim *= fminf(3.0f, __fdividef(AIM, count + 1));
   }
@@ -260,7 +285,9 @@ template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) 
 // Writes the positions of the best k items, ascending, then -1.
 template <class Each> DEVICE void choose(Block& block, Each each, Candidates candidates, int k, int* out) {
   u32 best = 0;
-  each([&](const Items& items) { UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.keys[i]); });
+  each([&](const Items& items) {
+    UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.keys[i]);
+  });
   best = __reduce_max_sync(ALL_LANES, block.of_warps(__reduce_max_sync(ALL_LANES, best)));
   const Range cut = narrow(block, each, {key_of(candidates.threshold) + 1, best, candidates.count, k});
 
@@ -270,12 +297,14 @@ template <class Each> DEVICE void choose(Block& block, Each each, Candidates can
     if (cut.inside > cut.wanted) {
       UNROLL for (int i = 0; i < ITEMS; ++i) own += items.keys[i] == cut.low;
       int tie = block.running_sum(own, ties);
-      UNROLL for (int i = 0; i < ITEMS; ++i) if (items.keys[i] == cut.low && tie++ >= cut.wanted) items.keys[i] = 0;
+      UNROLL for (int i = 0; i < ITEMS; ++i)
+        if (items.keys[i] == cut.low && tie++ >= cut.wanted) items.keys[i] = 0;
       own = 0;
     }
     UNROLL for (int i = 0; i < ITEMS; ++i) own += items.keys[i] >= cut.low;
     int* to = block.s.picks + block.running_sum(own, found);
-    UNROLL for (int i = 0; i < ITEMS; ++i) if (items.keys[i] >= cut.low) *to++ = items.positions[i];
+    UNROLL for (int i = 0; i < ITEMS; ++i)
+      if (items.keys[i] >= cut.low) *to++ = items.positions[i];
   });
   __syncthreads();
   UNROLL for (int i = 0; i < MAX_K; i += THREADS) {
@@ -325,14 +354,20 @@ DEVICE void write_all_seen(const Sight& sight, int seen, int k, int* out) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_constant__ Params p) {
-  __shared__ __align__(16) Shared s;
-  Block block = {s};
-  reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
+  __shared__ __align__(128) Shared s;
   // Packed scores come from a kernel that started after the plan was whole, so the plan can be read before it ends.
   if (p.pass < 0) await_predecessor();
   admit_successor();
   const int k = p.k, first = p.pass > 0 ? p.tokens.pass_tokens[p.pass] : 0;
   const int stop = p.pass < 0 ? p.rows : min(int(p.rows), p.tokens.pass_tokens[p.pass + 1]);
+  if (p.pass > 0 && first + cluster_index() >= stop) return leave();
+  Block block = {s};
+  reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
+  if (threadIdx.x % 32 < STAGES) s.landed[threadIdx.x / 32][threadIdx.x % 32].init(1);
+  if (threadIdx.x == 0) s.counts_landed[0].init(1), s.counts_landed[1].init(1), s.lists_landed.init(1);
+  Barrier::publish();
+  __syncwarp();
+  if (cluster_size() > 1) cluster_arrive(), cluster_wait();
 
   for (int index = first + cluster_index(); index < stop; index += cluster_count()) {
     Row row = {p.scores + index * p.row_stride, 0};
@@ -351,8 +386,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
     const int blocks = row.length > SHARED_ROW ? cluster_size() : 1;  // sharing a short row costs more than it saves
     if (cluster_rank() >= blocks) continue;
     int* out = p.out + index * p.out_stride;
-    if (row.length > 0) select_row(block, row, k, blocks, out); else write_all_seen(sight, seen, k, out);
+    if (row.length > 0) select_row(block, row, k, blocks, out);
+    else write_all_seen(sight, seen, k, out);
     __syncthreads();
   }
-  await_predecessor();  // this kernel's end must imply its predecessor's, also where it had no work
+  leave();
 }

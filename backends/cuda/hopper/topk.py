@@ -4,8 +4,8 @@ import functools
 
 from portable_nsa.ops import Problem, TopkCall
 
-from . import tuning
-from .launch import NO_TOKENS, Program, compile_errors, constants, pack, pack_tokens, program, table_constants
+from . import support, tuning
+from .launch import NO_TOKENS, Program, constants, pack, pack_tokens, program
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
@@ -15,13 +15,15 @@ def objections(problem: Problem) -> list[str]:
     if problem.width > MAX_K:
         return [f"selects at most {MAX_K}, not {problem.width}"]
     trees = bool(problem.plan and problem.plan.trees)
-    return compile_errors(*(_program(settings, trees) for settings in (tuning.TOPK_FEW_ROWS, tuning.TOPK_MANY_ROWS)))
+    return support.compilation(
+        *(_program(settings, trees) for settings in (tuning.TOPK_FEW_ROWS, tuning.TOPK_MANY_ROWS))
+    )
 
 
 @functools.cache
 def _program(settings: tuning.Topk, trees: bool) -> Program:
-    no_table = table_constants(None) | {"TREES": trees}
-    return program("topk", MAX_K=MAX_K, **constants(settings), **no_table)
+    no_table = support.table_constants(None) | {"TREES": trees}
+    return program("topk", MAX_K=MAX_K, MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **no_table)
 
 
 def run(units: int, call: TopkCall) -> None:
@@ -41,4 +43,5 @@ def run(units: int, call: TopkCall) -> None:
         *(out.data_ptr(), out.stride(0), rows, k, call.cache_slots, call.first_token, pass_index),
     )
     kernel = _program(settings, tokens is not None and tokens.shape.trees)
-    kernel.launch(out.device.index, clusters * cluster, params, cluster=cluster, overlap=tuning.OVERLAP["topk"])
+    cluster = kernel.largest_cluster(out.device.index, rows, cluster)
+    kernel.launch(out.device.index, clusters * cluster, params, cluster=cluster)

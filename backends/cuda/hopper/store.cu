@@ -1,0 +1,70 @@
+// Stores a step's rows, rotated and quantised on the way.
+//
+// A block takes 8 tokens. Four warps write their latent rows, 16 lanes to a token, and the fifth their index keys.
+#include "quantise.cuh"
+
+constexpr int TOKENS = 8, DIM = 512, LATENT_LANES = DIM / LANE_VALUES, THREADS = TOKENS * (LATENT_LANES + TILE_LANES);
+
+struct Params {
+  const int* slots;
+  int* faults;
+  i64 limit, cache_slots;
+  const u16* nope;  // null if the latent rows are not stored
+  i64 nope_stride;
+  const u16* rope;
+  i64 rope_stride;
+  u8* latent;
+  i64 latent_page_stride, latent_row_stride;  // the cache's strides are in bytes
+  const u16* keys;                            // null if the index keys are not stored
+  i64 key_stride;
+  u8* index;
+  i64 index_page_stride;
+};
+
+DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
+  const int lane = threadIdx.x % LATENT_LANES;
+  Quarter values;
+  uint4 rope = {};
+  if (live) values.load(p.nope + token * p.nope_stride + lane / TILE_LANES * 128);
+  if (live && lane < ROPE / 8) rope = reinterpret_cast<const uint4*>(p.rope + token * p.rope_stride)[lane];
+  u8* row = p.latent + slot / PAGE * p.latent_page_stride + slot % PAGE * p.latent_row_stride;
+  uint4* chunks = reinterpret_cast<uint4*>(row);
+  if constexpr (FP8) {
+    uint4 codes[2];
+    const float scale = values.quantise(codes);
+    if (live) chunks[2 * lane] = codes[0], chunks[2 * lane + 1] = codes[1];
+    if (live && lane % TILE_LANES == 0) reinterpret_cast<float*>(row + DIM)[lane / TILE_LANES] = scale;
+  } else {
+    const u32* pairs = values.pairs;
+    UNROLL for (int i = 0; i < 4 && live; ++i) {
+      chunks[4 * lane + i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+    }
+  }
+  if (live && lane < ROPE / 8) chunks[(FP8 ? DIM + 16 : 2 * DIM) / 16 + lane] = rope;
+}
+
+DEVICE void store_key(const Params& p, int token, u32 slot, bool live) {
+  const int lane = threadIdx.x % TILE_LANES;
+  Quarter values;
+  if (live) values.load(p.keys + token * p.key_stride);
+  if (HADAMARD) values.rotate();
+  uint4 codes[2];
+  const float scale = values.quantise(codes);
+  if (!live) return;
+  u8* page = p.index + slot / PAGE * p.index_page_stride;
+  UNROLL for (int i = 0; i < 2; ++i)
+    *reinterpret_cast<uint4*>(page + chunk_offset(slot % PAGE, 2 * lane + i)) = codes[i];
+  if (lane == 0) reinterpret_cast<float*>(page + PAGE * 128)[slot % PAGE] = scale;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constant__ Params p) {
+  await_predecessor();
+  admit_successor();
+  const bool latent = warp_uniform(threadIdx.x) < TOKENS * LATENT_LANES;
+  const int token = blockIdx.x * TOKENS + (latent ? threadIdx.x / LATENT_LANES : threadIdx.x % 32 / TILE_LANES);
+  const int slot = token < p.limit ? p.slots[token] : -1;
+  const bool live = u32(slot) < u32(p.cache_slots);
+  if (slot >= p.cache_slots) p.faults[SLOT_FAULT] = 1;
+  if (latent && p.nope) store_latent(p, token, slot, live);
+  if (!latent && p.keys) store_key(p, token, slot, live);
+}

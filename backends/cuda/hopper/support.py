@@ -1,0 +1,74 @@
+"""The inputs and caches that the kernels take: objections to the others, and what a kernel is told of them."""
+
+import torch
+
+from portable_nsa.cache import Cache, Layout
+from portable_nsa.config import Config
+from portable_nsa.errors import UnsupportedError
+from portable_nsa.ops import Problem
+from portable_nsa.tokens import Shape
+
+from .launch import Program
+
+
+def unmet(checks: dict[str, bool]) -> list[str]:
+    return [reason for reason, holds in checks.items() if not holds]
+
+
+def inputs(problem: Problem) -> list[str]:
+    return unmet({f"takes bf16 inputs, not {problem.dtype}": problem.dtype == torch.bfloat16})
+
+
+def latent_rows(config: Config, cache: Layout) -> list[str]:
+    return unmet(
+        {
+            f"takes a latent_dim of 512, not {config.latent_dim}": config.latent_dim == 512,
+            f"takes a rope_dim of 64 or 0, not {config.rope_dim}": config.rope_dim in (0, 64),
+            "takes 'plain' or 'fp8' latent rows, not 'fp8_raw'": cache.latent_format != "fp8_raw",
+            f"takes e4m3fn, not {cache.fp8}": cache.latent_format == "plain" or cache.fp8 == torch.float8_e4m3fn,
+            "needs latent rows on 16-byte boundaries": cache.latent_alignment == 16,
+        }
+    )
+
+
+def index_keys(config: Config, cache: Layout) -> list[str]:
+    return unmet(
+        {
+            f"takes an index_dim of 128, not {config.index_dim}": config.index_dim == 128,
+            "takes fp8 index keys, not plain ones": cache.index_format != "plain",
+            f"takes e4m3fn, not {cache.fp8}": cache.fp8 == torch.float8_e4m3fn,
+            "needs index pages on 16-byte boundaries": cache.index_alignment == 16,
+        }
+    )
+
+
+def compilation(*programs: Program) -> list[str]:
+    """Builds the programs now, so that one that does not compile is an objection and not a failed step."""
+    try:
+        for each in programs:
+            _ = each.cubin
+    except UnsupportedError as error:
+        return [str(error)]
+    return []
+
+
+def latent_constants(rope_dim: int, cache: Layout) -> dict[str, int]:
+    return {"FP8": cache.latent_format == "fp8", "ROPE": rope_dim, "PAGE": cache.page_size}
+
+
+def index_constants(cache: Layout) -> dict[str, int]:
+    return {"HADAMARD": cache.hadamard, "PRESHUFFLED": cache.index_format == "fp8_preshuffled", "PAGE": cache.page_size}
+
+
+def table_constants(shape: Shape | None) -> dict[str, int]:
+    """What tokens.cuh needs to know of a plan."""
+    if shape is None:
+        return {"TABLE_PAGE": 1, "TABLE_INT64": False, "TREES": False}
+    return {"TABLE_PAGE": shape.page_size, "TABLE_INT64": shape.table_dtype == torch.int64, "TREES": shape.trees}
+
+
+def latent_pages(cache: Cache) -> tuple[int, int, int]:
+    """The address, and the strides of pages and rows in bytes."""
+    assert cache._latent is not None
+    size, (page, row, _) = cache._latent.element_size(), cache._latent.stride()
+    return cache._latent.data_ptr(), page * size, row * size

@@ -1,0 +1,95 @@
+"""The CUDA C++ kernels compile cleanly without a GPU, and step aside where they cannot."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import portable_nsa as nsa
+from portable_nsa import target
+from portable_nsa.backends.cuda.hopper import launch, nvrtc, support
+from portable_nsa.bench.workloads import GROUPS, WORKLOADS
+from portable_nsa.target import Target
+
+try:
+    nvrtc.version()
+except nsa.UnsupportedError as error:
+    pytest.skip(str(error), allow_module_level=True)
+
+H100 = Target("cuda", "sm_90", 132, 227 << 10)
+KERNELS = {"plan": "reference"} | dict.fromkeys(("store", "score", "topk", "attend"), "hopper")
+_LOGS = {}
+
+
+def launched(config, requests, new, context, *, table_page=64, tree=False, **formats):
+    """The programs that one layer launches on an H100. None of them runs."""
+    programs = []
+    stand_ins = {
+        "launch": lambda program, *_, **__: programs.append(program),
+        "largest_cluster": lambda _, device, clusters, most: most,
+        "cubin": b"",
+    }
+    with (
+        mock.patch.object(target, "CPU", H100),
+        mock.patch.object(launch, "_call"),
+        mock.patch.multiple(launch.Program, **stand_ins),
+    ):
+        table, prefixes = torch.zeros(requests, context // table_page, dtype=torch.int32), [context - new] * requests
+        if tree:
+            batch = nsa.Batch.verify(table.long(), prefixes, new, parents=[-1] + [0] * (new - 1), page_size=table_page)
+        else:
+            batch = nsa.Batch.extend(table, prefixes, [new] * requests, page_size=table_page)
+        attn, width = nsa.SparseAttention(config, device="cpu", kernels=KERNELS), 512 + config.rope_dim
+        shapes = (config.heads, width), (width,), (config.index_heads, 128), (128,), (config.index_heads,)
+        inputs = (torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in shapes)
+        attn(attn.plan(batch), nsa.Cache.allocate(config, 1, device="cpu", **formats), *inputs)
+    return programs
+
+
+def report(program):
+    if program not in _LOGS:
+        _LOGS[program] = nvrtc.compile_source(program.name, *program.sources(), "--ptxas-options=-v")[1]
+    return _LOGS[program]
+
+
+def check(programs):
+    assert {program.name.partition("_")[0] for program in programs} == {"store", "score", "topk", "attend"}
+    for program in programs:
+        # The compiler only remarks on what costs most: serialised products, and register limits that it ignored.
+        assert not re.search("warning|Performance Loss|ignored", report(program)), report(program)
+
+
+def test_the_ten_workloads_compile_without_spills():
+    for workload in GROUPS["main"]:
+        sizes = len(workload.contexts), workload.new, workload.contexts[0]
+        programs = launched(workload.config, *sizes, latent_format=workload.latent_format)
+        check(programs)
+        for program in programs:
+            assert " 0 bytes stack frame, 0 bytes spill stores" in report(program), (workload.name, program.constants)
+
+
+def test_trees_over_a_slot_table_compile():
+    check(launched(WORKLOADS["2"].config, 2, 6, 4096, table_page=1, tree=True, index_format="fp8_preshuffled"))
+
+
+def test_odd_geometry_compiles():
+    config = nsa.Config(heads=20, index_heads=100, scale=1.0, rope_dim=0, topk=77)
+    check(launched(config, 1, 3, 4800, table_page=48, page_size=48, latent_format="plain", hadamard=False))
+
+
+def test_a_kernel_that_does_not_compile_is_an_objection():
+    (reason,) = support.compilation(launch.Program("store", {}))
+    assert "store.cu does not compile with NVRTC" in reason and "undefined" in reason
+
+
+def test_the_disk_cache_serves_whole_files_only(tmp_path, monkeypatch):
+    monkeypatch.setenv("PORTABLE_NSA_CACHE_DIR", str(tmp_path))
+    source = 'extern "C" __global__ void empty() {}'
+    cubin = nvrtc.build("empty", source, {})
+    with mock.patch.object(nvrtc, "compile_source", side_effect=AssertionError("compiled again")):
+        assert nvrtc.build("empty", source, {}) == cubin
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-40])
+    assert nvrtc.build("empty", source, {}) == cubin
+    assert nvrtc.build("empty", source + " __device__ int other;", {}) != cubin
