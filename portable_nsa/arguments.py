@@ -1,5 +1,6 @@
 """Checks and conversions of callers' arguments. None of them reads the device."""
 
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -70,10 +71,10 @@ def tensor(
 ) -> Tensor:
     """`value`, checked. None in `shape` allows any size."""
     if isinstance(value, Tensor) and value.dtype in dtypes and value.device == device:
-        sizes = tuple(value.shape)
-        if sizes == shape or (shape[:1] == (None,) and sizes and sizes[1:] == shape[1:]):  # the usual cases, quickly
-            return value
-        if len(sizes) == len(shape) and all(want in (None, got) for want, got in zip(shape, sizes, strict=True)):
+        sizes = value.shape
+        if sizes == shape or (
+            len(sizes) == len(shape) and all(want in (None, got) for want, got in zip(shape, sizes, strict=True))
+        ):
             return value
     wanted = ", ".join("any" if size is None else str(size) for size in shape)
     kinds = " or ".join(map(str, dtypes))
@@ -113,7 +114,4 @@ def on_device(name: str, value: Tensor, device: torch.device) -> Tensor:
 def is_vector_aligned(value: Tensor) -> bool:
     """Whether each innermost row is contiguous and starts on a 16-byte boundary, as wide loads need."""
     *outer, inner = value.stride()
-    bits = 0
-    for stride in outer:
-        bits |= stride
-    return inner == 1 and (value.data_ptr() | bits * value.element_size()) % 16 == 0
+    return inner == 1 and (value.data_ptr() | math.gcd(*outer) * value.itemsize) % 16 == 0

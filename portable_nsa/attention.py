@@ -48,6 +48,7 @@ class SparseAttention:
         self._choices = dispatch.normalise(kernels)
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
         self._base = Problem(target.of(self.device), config, batch_invariant=batch_invariant)
+        self._chosen: dict[tuple[object, ...], Kernel] = {}
         with current(self.device):
             dispatch.set_up(self._choices, self._base.target, config)
 
@@ -222,21 +223,26 @@ class SparseAttention:
     def _kernel(self, operation: str, problem: Problem) -> Kernel:
         return dispatch.choose(operation, self._choices, problem)[1]
 
-    def _problem(self, call: StoreCall | ScoreCall | AttendCall, rows: Tensor, **options: Any) -> Problem:
-        base = self._base
-        shape, layout = call.tokens.shape, call.cache._layout
-        return Problem(base.target, base.config, shape, layout, rows.dtype, base.batch_invariant, **options)
+    def _kernel_for(self, operation: str, call: StoreCall | ScoreCall | AttendCall, **facts: Any) -> Kernel:
+        """Remembered here too, since building a Problem and hashing it takes as long as a launch."""
+        key = operation, call.tokens.shape, call.cache._layout, *facts.values()
+        if (kernel := self._chosen.get(key)) is None:
+            if len(self._chosen) > 4096:  # an eager server's plans take ever new shapes
+                self._chosen.clear()
+            problem = self._base._replace(plan=call.tokens.shape, cache=call.cache._layout, **facts)
+            kernel = self._chosen[key] = self._kernel(operation, problem)
+        return kernel
 
     def _store(self, call: StoreCall) -> _Prepared:
         rows = call.index_k if call.nope is None else call.nope
         if rows is None:
             return lambda: None
-        kernel = self._kernel("store", self._problem(call, rows))
+        kernel = self._kernel_for("store", call, dtype=rows.dtype)
         return lambda: call.limit and kernel.run(call)
 
     def _select(self, call: ScoreCall) -> _Prepared:
-        score = self._kernel("score", self._problem(call, call.index_q))
-        pick = self._kernel("topk", self._problem(call, call.index_q, width=self.config.topk, packed=score.packs))
+        score = self._kernel_for("score", call, dtype=call.index_q.dtype)
+        pick = self._kernel_for("topk", call, dtype=call.index_q.dtype, width=self.config.topk, packed=score.packs)
 
         def run() -> None:
             if not call.num_tokens:
@@ -249,7 +255,7 @@ class SparseAttention:
 
     def _attend(self, call: AttendCall) -> _Prepared:
         width, sink, lse = call.picks.shape[1], call.sink is not None, call.lse is not None
-        kernel = self._kernel("attend", self._problem(call, call.q_nope, width=width, sink=sink, lse=lse))
+        kernel = self._kernel_for("attend", call, dtype=call.q_nope.dtype, width=width, sink=sink, lse=lse)
 
         def run() -> None:
             if call.limit and width:

@@ -62,7 +62,7 @@ class Layer:
         if out is not None:
             _check_out(out, (rows, config.topk), torch.int32, self.device)
         if out is None or out.stride(1) != 1:
-            out = torch.empty((rows, config.topk), dtype=torch.int32, device=self.device)
+            out = self.tokens.slots.new_empty(rows, config.topk)
         return ScoreCall(self.tokens, self.cache, _aligned(index_q), index_weights, out)
 
     def attend(
@@ -71,7 +71,8 @@ class Layer:
         config, device = self.config, self.device
         self._need("q", "latent", self.cache.latent)
         nope, rope = self.parts("q", q, (config.heads,))
-        picks = self._rows("picks", picks, (None,), arguments.INTEGER_DTYPES)
+        width = config.topk if isinstance(picks, Tensor) and picks.shape[1:] == (config.topk,) else None
+        picks = self._rows("picks", picks, (width,), arguments.INTEGER_DTYPES)
         if picks.dtype != torch.int32:
             picks = picks.clamp(-1, 2**31 - 1).int()
         if picks.stride(1) != 1:
@@ -81,7 +82,7 @@ class Layer:
         if out is not None:
             _check_out(out, nope.shape, nope.dtype, device)
         if out is None or not arguments.is_vector_aligned(out):
-            out = torch.empty(nope.shape, dtype=nope.dtype, device=device)
+            out = torch.empty_like(nope, memory_format=torch.contiguous_format)
         sums = torch.empty(nope.shape[:2], dtype=torch.float32, device=device) if lse else None
         limit = min(self.tokens.shape.max_tokens, nope.shape[0], picks.shape[0])
         return AttendCall(
@@ -93,6 +94,10 @@ class Layer:
             raise InputError(f"{name}: needs cache.{field}, but that is None")
 
     def _rows(self, name: str, value: object, row: tuple[int | None, ...], dtypes: Collection[torch.dtype]) -> Tensor:
+        if isinstance(value, Tensor):  # the usual case, without the general check's cost
+            count, *rest = value.shape or (-1,)
+            if count >= self.num_tokens and (*rest,) == row and value.dtype in dtypes and value.device == self.device:
+                return value
         rows = arguments.tensor(name, value, (None, *row), dtypes, self.device)
         if rows.shape[0] < self.num_tokens:
             raise InputError(f"{name}: expected a row for each of {self.num_tokens} tokens, got {rows.shape[0]} rows")

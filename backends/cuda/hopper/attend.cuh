@@ -14,8 +14,8 @@ constexpr float LEAST_SCALE = 0x1p-90f;
 
 struct Params {
   Tokens tokens;
-  const u8* cache;
-  i64 page_stride, row_stride, cache_slots;  // strides in bytes
+  const Either<FP8, u8, u16>::type* cache;
+  i64 page_stride, row_stride, cache_slots;
   const u16* q_nope;
   i64 nope_token_stride, nope_head_stride;
   const u16* q_rope;
@@ -61,7 +61,7 @@ struct Picks {
   DEVICE const u8* row(Found found) const {
     if (found.position < 0 || !p.tokens.in_cache(found.entry, p.cache_slots)) return ZERO_ROW;
     const u32 slot = u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE;
-    return p.cache + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride;
+    return reinterpret_cast<const u8*>(p.cache + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
   }
 };
 

@@ -9,7 +9,9 @@ from portable_nsa.ops import AttendCall, Problem
 from portable_nsa.tokens import Shape
 
 from . import support, tuning
-from .launch import Program, constants, pack, pack_tokens, program, strided
+from .launch import TOKENS, Program, constants, pack_tokens, program
+
+_PARAMS = struct.Struct(f"{TOKENS}20qf4x")
 
 
 class _Choice(NamedTuple):
@@ -35,7 +37,7 @@ def _choose(
     """`tokens` is None where the choice may not depend on the batch."""
     common = support.latent_constants(rope_dim, cache) | support.table_constants(plan)
     if tuning.prefers_wide(heads, tokens, units):
-        return _Choice(program("attend_wide", **common), -(-heads // 64), 1)
+        return _Choice(program("attend_wide", FENCE=tuning.FENCE, **common), -(-heads // 64), 1)
     settings, most = tuning.narrow(heads, cache.latent_format == "fp8", tokens, units)
     narrow = functools.partial(
         program, "attend_narrow", MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **common
@@ -47,17 +49,16 @@ def _choose(
 
 
 def run(units: int, call: AttendCall) -> None:
-    cache, out, device = call.cache, call.out, call.cache.device.index
-    rows, heads, _ = out.shape
-    params = pack_tokens(call.tokens) + pack(
-        *(*support.latent_pages(cache), cache.num_slots),
-        *(*strided(call.q_nope), *strided(call.q_rope), *strided(call.picks), call.picks.shape[1], *strided(out)),
-        0 if call.sink is None else call.sink.data_ptr(),
-        0 if call.lse is None else call.lse.data_ptr(),
-        *(heads, call.limit),
+    tokens, cache, limit, nope, rope, picks, scale, sink, out, lse, batch_invariant = call
+    pages, device, (rows, heads, _) = cache._latent, cache.device.index, out.shape
+    assert pages is not None
+    params = _PARAMS.pack(
+        pack_tokens(tokens),
+        *(pages.data_ptr(), *pages.stride()[:2], cache.num_slots),
+        *(nope.data_ptr(), *nope.stride()[:2], rope.data_ptr(), *rope.stride()[:2]),
+        *(picks.data_ptr(), picks.stride(0), picks.shape[1], out.data_ptr(), *out.stride()[:2]),
+        *(0 if sink is None else sink.data_ptr(), 0 if lse is None else lse.data_ptr(), heads, limit, scale),
     )
-    tokens = None if call.batch_invariant else rows
-    kernel, clusters, size = _choose(
-        heads, cache.config.rope_dim, call.tokens.shape, cache._layout, tokens, units, device
-    )
-    kernel.launch(device, rows * clusters * size, params + struct.pack("f4x", call.scale), cluster=size)
+    size = None if batch_invariant else rows
+    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, tokens.shape, cache._layout, size, units, device)
+    kernel.launch(device, rows * clusters * cluster, params, cluster)

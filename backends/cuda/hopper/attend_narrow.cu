@@ -11,7 +11,8 @@
 
 constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, STEPS = PART / 16;
 constexpr int WARPS = TEAMS * (PARTS + 1), THREADS = 32 * WARPS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
-constexpr int PITCH = ROW_BYTES % 32 ? ROW_BYTES : ROW_BYTES + PAD;  // an odd count of chunks avoids bank conflicts
+// Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
+constexpr int PITCH = FP8 ? ROW_BYTES : ROW_BYTES + 32;
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
 struct __align__(8) Softmax {
@@ -65,10 +66,9 @@ DEVICE void gather(const Params& p, Shared& s, int token, int team_index) {
   const int now = picks.read(share.first + own), then = picks.read(share.first + own + turn);
   int later = picks.read(share.first + own + 2 * turn);
   Picks::Found found = picks.look_up(now), next = picks.look_up(then);
-  const u64 policy = cache_policy<READ_ONCE>();
   Ring<STAGES> ring;
   for (int first = share.first; first < width; first += turn) {
-    const int place = ROW_BYTES % 32 && SORT ? place_of(found.position) : lane;
+    const int place = FP8 ? place_of(found.position) : lane;
     const u8* row = team.rows[place] = picks.row(found);
     const u32 both = __reduce_or_sync(ALL_LANES, u32(row != ZERO_ROW) << place);
     __syncwarp();
@@ -81,15 +81,7 @@ DEVICE void gather(const Params& p, Shared& s, int token, int team_index) {
         UNROLL for (int i = 0; i < TILE; ++i) rows[i] = team.rows[TILE * half + i];
         team.stored[ring.stage] = stored;
         filled.arrive_expecting(stored ? TILE * ROW_BYTES : 0);
-        UNROLL for (int i = 0; i < TILE && stored; ++i) {
-          if (HINT) copy_bulk(tile + i * PITCH, rows[i], ROW_BYTES, filled, policy);
-          else
-            asm volatile(
-                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                    tile + i * PITCH),
-                "l"(rows[i]), "r"(ROW_BYTES), "r"(shared_address(&filled))
-                : "memory");
-        }
+        UNROLL for (int i = 0; i < TILE && stored; ++i) copy_bulk(tile + i * PITCH, rows[i], ROW_BYTES, filled);
       }
       __syncwarp();
     }
@@ -241,8 +233,7 @@ DEVICE void attend_tiles(const Params& p, Shared& s, Octet (&octets)[OCTETS], in
       team.filled[stage].wait(lap);
       const u32 stored = warp_uniform(team.stored[stage]);
       if (stored) attend_tile(octets, places, team_index, stage, stored, p.scale * LOG2_E);
-      __syncwarp();
-      if (elected()) team.emptied[stage].arrive();
+      team.emptied[stage].arrive();
     }
   }
 }
@@ -335,7 +326,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
   const int token = cluster_index() / head_blocks, first_head = cluster_index() % head_blocks * BLOCK_HEADS;
   if (threadIdx.x < TEAMS * STAGES) {
     Team& own = s.teams[threadIdx.x / STAGES];
-    own.filled[threadIdx.x % STAGES].init(1), own.emptied[threadIdx.x % STAGES].init(PARTS);
+    own.filled[threadIdx.x % STAGES].init(1), own.emptied[threadIdx.x % STAGES].init(32 * PARTS);
   }
   if (CLUSTERED && threadIdx.x == 32) {
     const int blocks = cluster_size(), own_strips = (STRIPS - 1 - cluster_rank()) / blocks + 1;

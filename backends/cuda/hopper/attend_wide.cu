@@ -48,70 +48,78 @@ DEVICE int count_tiles(Shared& s, const Picks& picks) {
   return (__reduce_max_sync(ALL_LANES, s.used[threadIdx.x % (THREADS / 32)]) + TILE - 1) / TILE;
 }
 
-// ---- The gatherer. Eight lanes share a row, and a thread has a chunk of each block of four rows.
+// ---- The gatherer. A warp takes 16 rows, and lane l finds row l % 16. Eight lanes then share a row, and a thread has
+// a chunk of each block of four rows.
 
-struct Gathered {
-  const u8* rows[4];
+DEVICE int row_index(int i) { return threadIdx.x % 128 / 32 * 16 + 4 * i + threadIdx.x % 32 / 8; }
+DEVICE int own_row_index() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16; }
 
-  DEVICE static int row_index(int i) { return threadIdx.x % 128 / 32 * 16 + 4 * i + threadIdx.x % 32 / 8; }
+template <class T> DEVICE T of_row(int i, T own) { return __shfl_sync(ALL_LANES, own, row_index(i) % 16); }
+DEVICE const u8* chunk_of_row(int i, const u8* own) {
+  return reinterpret_cast<const u8*>(of_row(i, reinterpret_cast<u64>(own))) + threadIdx.x % 8 * 16;
+}
 
-  DEVICE explicit Gathered(const u8* own) {
+DEVICE void copy_tile(Shared& s, int tile, const u8* own) {
+  const int stage = tile % 2, chunk = threadIdx.x % 8;
+  const u8* from[4];
+  UNROLL for (int i = 0; i < 4; ++i) from[i] = chunk_of_row(i, own);
+  UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
+    s.emptied[stage][half].wait(tile / 2 - 1);
     UNROLL for (int i = 0; i < 4; ++i) {
-      rows[i] = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row_index(i) % 16));
+      UNROLL for (int block = 4 * half; block < (half == LEFT ? 4 : BLOCKS); ++block) {
+        copy16(shared_address(s.stages[stage][block]) + swizzled(row_index(i), chunk), from[i] + block * 128);
+      }
+    }
+    s.filled[stage][half].arrive_after_copies();
+    if (half == RIGHT) break;
+    if (threadIdx.x % 32 < 16) s.facts[stage].level[own_row_index()] = own == ZERO_ROW ? NEG_INF : 0;
+    s.filled[stage][half].arrive();
+  }
+}
+
+// A tile of fp8 rows on its way through registers. Each half is loaded again as soon as it has been widened, so the
+// next tile's loads are in flight while the other half is.
+struct Widener {
+  uint4 codes[4][4], rope[4];
+  float4 scales;  // these three are of the lane's own row
+  u32 ratios[2];
+  bool stored;
+
+  DEVICE void load(const u8* own, int half) {
+    if (half == LEFT) stored = own != ZERO_ROW, scales = __ldcg(reinterpret_cast<const float4*>(own + SCALES_AT));
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const uint4* from = reinterpret_cast<const uint4*>(chunk_of_row(i, own));
+      UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) codes[i][part] = __ldcg(from + 8 * part);
+      if (half == RIGHT && ROPE) rope[i] = __ldcg(from + ROPE_AT / 16);
     }
   }
 
-  DEVICE void copy(Shared& s, int tile) const {
-    const int stage = tile % 2, chunk = threadIdx.x % 8;
-    UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
-      s.emptied[stage][half].wait(tile / 2 - 1);
-      UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int block = 4 * half; block < (half == LEFT ? 4 : BLOCKS); ++block) {
-          copy16(shared_address(s.stages[stage][block]) + swizzled(row_index(i), chunk),
-                 rows[i] + block * 128 + chunk * 16);
-        }
-        if (half == LEFT && chunk == 0) s.facts[stage].level[row_index(i)] = rows[i] == ZERO_ROW ? NEG_INF : 0;
-      }
-      s.filled[stage][half].arrive_after_copies();
-      if (half == LEFT) s.filled[stage][half].arrive();  // for the levels
-    }
+  DEVICE void share_scales(KeyFacts& facts) {
+    const float largest = fmaxf(fmaxf(scales.x, scales.y), fmaxf(scales.z, scales.w));
+    const float factor = fmaxf(largest, LEAST_SCALE) * 0x1p-7f, inverse = reciprocal(factor);
+    ratios[LEFT] = pack_f16(scales.x * inverse, scales.y * inverse);
+    ratios[RIGHT] = pack_f16(scales.z * inverse, scales.w * inverse);
+    if (threadIdx.x % 32 >= 16) return;
+    const int row = own_row_index();
+    facts.level[row] = stored ? log2_fast(factor) : NEG_INF, facts.factor[row] = factor, facts.inverse[row] = inverse;
   }
 
-  DEVICE void widen(Shared& s, int tile) const {
+  DEVICE void widen(Shared& s, int tile, int half) {
     const int stage = tile % 2, chunk = threadIdx.x % 8;
-    uint4 codes[4][4], rope[4];
-    float scales[4];  // lane l has the scale of part l % 4
-    bool stored[4];
+    s.emptied[stage][half].wait(tile / 2 - 1);
+    if (half == LEFT) share_scales(s.facts[stage]);
     UNROLL for (int i = 0; i < 4; ++i) {
-      stored[i] = rows[i] != ZERO_ROW;
-      scales[i] = __ldcg(reinterpret_cast<const float*>(rows[i] + SCALES_AT) + chunk % 4);
-      UNROLL for (int part = 0; part < 4; ++part)
-        codes[i][part] = __ldcg(reinterpret_cast<const uint4*>(rows[i]) + 8 * part + chunk);
-      if (ROPE) rope[i] = __ldcg(reinterpret_cast<const uint4*>(rows[i] + ROPE_AT) + chunk);
-    }
-    u32 ratios[4];
-    UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
-      s.emptied[stage][half].wait(tile / 2 - 1);
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int row = row_index(i);
-        if (half == LEFT) {
-          const float factor = fmaxf(lanes_max<1, 2>(scales[i]), LEAST_SCALE) * 0x1p-7f, inverse = __frcp_rn(factor);
-          ratios[i] = pack_f16(scales[i] * inverse, scales[i] * inverse);
-          KeyFacts& facts = s.facts[stage];
-          if (chunk == 0)
-            facts.level[row] = stored[i] ? __log2f(factor) : NEG_INF, facts.factor[row] = factor,
-            facts.inverse[row] = inverse;
-        }
-        UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
-          const u32 ratio = __shfl_sync(ALL_LANES, ratios[i], part, 4);
-          chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, ratio);
-          chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, ratio);
-        }
-        if (half == RIGHT && ROPE) chunk_at(s.stages[stage][BLOCKS - 1], row, chunk) = rope[i];
+      const int row = row_index(i);
+      const u32 both = of_row(i, ratios[half]);
+      UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
+        const u32 ratio = __byte_perm(both, 0, part % 2 ? 0x3232 : 0x1010);
+        chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, ratio);
+        chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, ratio);
       }
-      fence_async_proxy();
-      s.filled[stage][half].arrive();
+      if (half == RIGHT && ROPE) chunk_at(s.stages[stage][BLOCKS - 1], row, chunk) = rope[i];
     }
+    if (FENCE == 0) fence_async_proxy();
+    s.filled[stage][half].arrive();
   }
 
   DEVICE static uint4 widen_eight(u32 low, u32 high, u32 ratio) {
@@ -122,23 +130,30 @@ struct Gathered {
 };
 
 DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
-  const int own = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16;
+  const int own = own_row_index();
   const int first = picks.read(own), second = picks.read(own + TILE);
-  int position = picks.read(own + 2 * TILE);
-  Picks::Found next = picks.look_up(second);
-  const u8* row = picks.row(picks.look_up(first));
-  for (int tile = 0; tile < tiles; ++tile) {
-    const Gathered gathered(row);
-    row = picks.row(next);
-    next = picks.look_up(position);
-    position = picks.read(own + (tile + 3) * TILE);
-    if constexpr (FP8) {
-      gathered.widen(s, tile);
-    } else {
-      gathered.copy(s, tile);
+  int position = picks.read(own + 2 * TILE), index = own + 3 * TILE;
+  Picks::Found found = picks.look_up(first), next = picks.look_up(second);
+  auto next_row = [&] {
+    const u8* row = picks.row(found);
+    found = next, next = picks.look_up(position), position = picks.read(index), index += TILE;
+    return row;
+  };
+  if constexpr (FP8) {
+    Widener widener;
+    const u8* start = next_row();
+    widener.load(start, LEFT), widener.load(start, RIGHT);
+    for (int tile = 0; tile < tiles; ++tile) {
+      widener.widen(s, tile, LEFT);
+      const u8* ahead = next_row();
+      widener.load(ahead, LEFT);
+      widener.widen(s, tile, RIGHT);
+      widener.load(ahead, RIGHT);
     }
+  } else {
+    for (int tile = 0; tile < tiles; ++tile) copy_tile(s, tile, next_row());
+    wait_all_copies();
   }
-  wait_copies<0>();
 }
 
 // ---- The leader and the follower. A thread holds sums of the heads head_of(0) and head_of(1).
@@ -200,7 +215,7 @@ DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_d
             keys = describe_tile(shared_address(s.stages[tile % 2]));
   UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
     s.filled[tile % 2][half].wait(tile / 2);
-    if (!FP8) fence_async_proxy();
+    if (!FP8 || FENCE) fence_async_proxy();
     wgmma_begin();
     UNROLL for (int step = 16 * half; step < (half == LEFT ? 16 : 4 * BLOCKS); ++step) {
       const int offset = step / 4 * BLOCK_BYTES + step % 4 * 32;

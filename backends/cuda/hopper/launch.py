@@ -8,7 +8,6 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from portable_nsa.tokens import SCORE_TILE, Fault, Tokens
 
@@ -34,8 +33,9 @@ _TOKEN_ARRAYS = [
     "pass_starts",
     "faults",
 ]
-NO_TOKENS = bytes(8 * (len(_TOKEN_ARRAYS) + 3))
-NO_TENSOR_MAP = bytes(128)
+# The `struct` formats of Tokens and TensorMap. Packing b"" gives zeros, which stand for none.
+_MAP_BYTES = 128
+TOKENS, TENSOR_MAP = f"{8 * (len(_TOKEN_ARRAYS) + 3)}s", f"{_MAP_BYTES}s"
 _BYTES, _SWIZZLE_128, _PROMOTE_256 = 0, 3, 3  # of tensor maps
 
 
@@ -50,7 +50,7 @@ class _LaunchConfig(ctypes.Structure):
 
 
 class Program:
-    """`name`.cu with its constants fixed. The file's kernel is `name`, and takes one struct of 8-byte fields."""
+    """`name`.cu with its constants fixed. The file's kernel is `name`, and takes one struct."""
 
     def __init__(self, name: str, constants: dict[str, int]) -> None:
         self.name, self.constants = name, constants
@@ -70,7 +70,7 @@ class Program:
     def cubin(self) -> bytes:
         return nvrtc.build(self.name, *self.sources())
 
-    def launch(self, device: int, blocks: int, params: bytes, *, cluster: int = 1) -> None:
+    def launch(self, device: int, blocks: int, params: bytes, cluster: int = 1) -> None:
         """The blocks may start before the stream's previous kernel ends. Each kernel waits for it."""
         function, threads = self._loaded.get(device) or self._load(device)
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -116,30 +116,23 @@ def pack_tokens(tokens: Tokens) -> bytes:
     """The `Tokens` struct. A plan's arrays never move, so it is packed once."""
     if (packed := _packed_tokens.get(tokens)) is None:
         arrays = (getattr(tokens, name).data_ptr() for name in _TOKEN_ARRAYS)
-        packed = _packed_tokens[tokens] = pack(*strided(tokens.table), *arrays, tokens.shape.max_tokens)
+        fields = tokens.table.data_ptr(), tokens.table.stride(0), *arrays, tokens.shape.max_tokens
+        packed = _packed_tokens[tokens] = struct.pack(f"{len(fields)}q", *fields)
     return packed
 
 
-def pack(*fields: int) -> bytes:
-    return struct.pack(f"{len(fields)}q", *fields)
-
-
-def strided(tensor: Tensor) -> tuple[int, ...]:
-    """The address, and each stride but the innermost."""
-    return tensor.data_ptr(), *tensor.stride()[:-1]
-
-
 @functools.lru_cache(maxsize=4096)
-def tensor_map(device: int, address: int, page_stride: int, pages: int, rows: int, box_rows: int) -> bytes:
+def tensor_map(device: int, address: int, page_stride: int, slots: int, rows: int, box_rows: int) -> bytes:
     """The `TensorMap` of pages that start with rows of 128 bytes. Its boxes land `swizzled`."""
-    buffer = ctypes.create_string_buffer(len(NO_TENSOR_MAP) + 64)
-    start = -ctypes.addressof(buffer) % 64
+    buffer = ctypes.create_string_buffer(_MAP_BYTES + 64)
+    start, pages = -ctypes.addressof(buffer) % 64, slots // rows
     # A single page's stride is never used, and torch leaves it arbitrary.
-    sizes, strides = pack(128, rows, pages), pack(128, page_stride if pages > 1 else 128 * rows)
+    sizes = struct.pack("3q", 128, rows, pages)
+    strides = struct.pack("2q", 128, page_stride if pages > 1 else 128 * rows)
     box, steps = struct.pack("3I", 128, box_rows, 1), struct.pack("3I", 1, 1, 1)
     layout = _BYTES, 3, ctypes.c_void_p(address), sizes, strides, box, steps
     _call(device, "cuTensorMapEncodeTiled", ctypes.byref(buffer, start), *layout, 0, _SWIZZLE_128, _PROMOTE_256, 0)
-    return buffer.raw[start : start + len(NO_TENSOR_MAP)]
+    return buffer.raw[start : start + _MAP_BYTES]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,13 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+template <bool FIRST, class A, class B> struct Either {
+  using type = A;
+};
+template <class A, class B> struct Either<false, A, B> {
+  using type = B;
+};
+
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // ---- Order among kernels and blocks
@@ -149,10 +156,15 @@ DEVICE void copy16(u32 to, const void* from) {
 DEVICE void copy4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed))
+               : "memory");
+}
+// A policy slows copies that hit L2, even where it is the normal one.
 DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
@@ -211,6 +223,11 @@ DEVICE float exp2_fast(float x) {
 }
 DEVICE float log2_fast(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+// Exact for a power of two.
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 DEVICE float bf16_low(u32 pair) { return __uint_as_float(pair << 16); }

@@ -1,6 +1,7 @@
 """Launches score.cu."""
 
 import functools
+import struct
 from collections.abc import Iterator
 
 import torch
@@ -10,11 +11,11 @@ from portable_nsa.ops import Problem, ScoreCall, TopkCall
 from portable_nsa.tokens import Shape
 
 from . import support, tuning
-from .launch import NO_TENSOR_MAP, Program, constants, pack, pack_tokens, program, strided, tensor_map
+from .launch import TENSOR_MAP, TOKENS, Program, constants, pack_tokens, program, tensor_map
 
 _STEP = 64  # keys that the kernel takes at once
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PADDING = bytes(64)  # the tensor map's alignment rounds the parameters' size up
+_PARAMS = struct.Struct(f"{TENSOR_MAP}{TOKENS}13q24x")  # the map's alignment rounds the size up to 384
 
 
 def objections(problem: Problem) -> list[str]:
@@ -44,17 +45,18 @@ def _program(heads: int, plan: Shape, cache: Layout) -> Program:
 
 
 def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
-    cache, shape, weights, device = call.cache, call.tokens.shape, call.weights, call.cache.device
-    assert cache._index is not None
-    kernel = _program(weights.shape[1], shape, cache._layout)
-    scratch = torch.empty(shape.schedule.scratch, dtype=torch.float32, device=device)
-    pages, params = strided(cache._index), NO_TENSOR_MAP
-    if kernel.constants["BOXES"]:
-        params = tensor_map(device.index, *pages, cache.num_slots // cache.page_size, cache.page_size, _STEP)
-    params += pack_tokens(call.tokens) + pack(
-        *(*pages, cache.num_slots, *strided(call.index_q)),
+    tokens, cache, queries, weights, _ = call
+    pages, device, schedule = cache._index, cache.device.index, tokens.shape.schedule
+    assert pages is not None
+    kernel = _program(weights.shape[1], tokens.shape, cache._layout)
+    scratch = queries.new_empty(schedule.scratch, dtype=torch.float32)
+    place = pages.data_ptr(), pages.stride(0), cache.num_slots
+    fields = (
+        tensor_map(device, *place, cache.page_size, _STEP) if kernel.constants["BOXES"] else b"",
+        pack_tokens(tokens),
+        *(*place, queries.data_ptr(), *queries.stride()[:2]),
         *(weights.data_ptr(), *weights.stride(), _WEIGHT_TYPES[weights.dtype], call.num_tokens, scratch.data_ptr()),
     )
-    for index in range(shape.schedule.passes):
-        kernel.launch(device.index, units, params + pack(index) + _PADDING)
+    for index in range(schedule.passes):
+        kernel.launch(device, units, _PARAMS.pack(*fields, index))
         yield call.packed(scratch, index)

@@ -5,6 +5,8 @@
 
 constexpr int TOKENS = 8, DIM = 512, LATENT_LANES = DIM / LANE_VALUES, THREADS = TOKENS * (LATENT_LANES + TILE_LANES);
 
+using Cell = Either<FP8, u8, u16>::type;  // of the latent tensor
+
 struct Params {
   const int* slots;
   int* faults;
@@ -13,9 +15,9 @@ struct Params {
   i64 nope_stride;
   const u16* rope;
   i64 rope_stride;
-  u8* latent;
-  i64 latent_page_stride, latent_row_stride;  // the cache's strides are in bytes
-  const u16* keys;                            // null if the index keys are not stored
+  Cell* latent;
+  i64 latent_page_stride, latent_row_stride;
+  const u16* keys;  // null if the index keys are not stored
   i64 key_stride;
   u8* index;
   i64 index_page_stride;
@@ -27,7 +29,7 @@ DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
   uint4 rope = {};
   if (live) values.load(p.nope + token * p.nope_stride + lane / TILE_LANES * 128);
   if (live && lane < ROPE / 8) rope = reinterpret_cast<const uint4*>(p.rope + token * p.rope_stride)[lane];
-  u8* row = p.latent + slot / PAGE * p.latent_page_stride + slot % PAGE * p.latent_row_stride;
+  Cell* row = p.latent + slot / PAGE * p.latent_page_stride + slot % PAGE * p.latent_row_stride;
   uint4* chunks = reinterpret_cast<uint4*>(row);
   if constexpr (FP8) {
     uint4 codes[2];

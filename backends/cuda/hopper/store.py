@@ -1,14 +1,17 @@
 """Launches store.cu."""
 
 import functools
+import struct
 
 from portable_nsa.cache import Layout
 from portable_nsa.ops import Problem, StoreCall
 
 from . import support
-from .launch import Program, pack, program, strided
+from .launch import Program, program
 
 _TOKENS_PER_BLOCK = 8
+_PARAMS = struct.Struct("15q")
+_NO_LATENT, _NO_INDEX = [0] * 7, [0] * 4
 
 
 def objections(problem: Problem) -> list[str]:
@@ -26,13 +29,12 @@ def _program(rope_dim: int, cache: Layout) -> Program:
 
 
 def run(call: StoreCall) -> None:
-    cache, slots = call.cache, call.tokens.slots
-    latent, index = (0,) * 7, (0,) * 4
-    if call.nope is not None and call.rope is not None:
-        latent = (*strided(call.nope), *strided(call.rope), *support.latent_pages(cache))
-    if call.index_k is not None and cache._index is not None:
-        index = (*strided(call.index_k), *strided(cache._index))
-    params = pack(slots.data_ptr(), call.tokens.faults.data_ptr(), call.limit, cache.num_slots, *latent, *index)
-    _program(cache.config.rope_dim, cache._layout).launch(
-        cache.device.index, -(-call.limit // _TOKENS_PER_BLOCK), params
-    )
+    tokens, cache, limit, nope, rope, keys = call
+    latent, index = _NO_LATENT, _NO_INDEX
+    if nope is not None and rope is not None and (pages := cache._latent) is not None:
+        rows = nope.data_ptr(), nope.stride(0), rope.data_ptr(), rope.stride(0)
+        latent = [*rows, pages.data_ptr(), *pages.stride()[:2]]
+    if keys is not None and (pages := cache._index) is not None:
+        index = [keys.data_ptr(), keys.stride(0), pages.data_ptr(), pages.stride(0)]
+    params = _PARAMS.pack(tokens.slots.data_ptr(), tokens.faults.data_ptr(), limit, cache.num_slots, *latent, *index)
+    _program(cache.config.rope_dim, cache._layout).launch(cache.device.index, -(-limit // _TOKENS_PER_BLOCK), params)

@@ -2,7 +2,7 @@
 
 import torch
 
-from portable_nsa.cache import Cache, Layout
+from portable_nsa.cache import Layout
 from portable_nsa.config import Config
 from portable_nsa.errors import UnsupportedError
 from portable_nsa.ops import Problem
@@ -65,10 +65,3 @@ def table_constants(shape: Shape | None) -> dict[str, int]:
     if shape is None:
         return {"TABLE_PAGE": 1, "TABLE_INT64": False, "TREES": False}
     return {"TABLE_PAGE": shape.page_size, "TABLE_INT64": shape.table_dtype == torch.int64, "TREES": shape.trees}
-
-
-def latent_pages(cache: Cache) -> tuple[int, int, int]:
-    """The address, and the strides of pages and rows in bytes."""
-    assert cache._latent is not None
-    size, (page, row, _) = cache._latent.element_size(), cache._latent.stride()
-    return cache._latent.data_ptr(), page * size, row * size

@@ -2,13 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-template <bool WIDE> struct EntryOf {
-  using type = int;
-};
-template <> struct EntryOf<true> {
-  using type = i64;
-};
-using Entry = EntryOf<TABLE_INT64>::type;
+using Entry = Either<TABLE_INT64, i64, int>::type;
 
 struct Tokens {
   const Entry* table;

@@ -145,7 +145,7 @@ DEVICE void copy_span(Block& block, int warp, const Row& row, int first, int sto
   const int count = min(stop - first, SPAN), in_bulk = row.misalignment() ? 0 : count & ~3;
   if (elected()) {
     landed.arrive_expecting(4 * in_bulk);
-    if (in_bulk) copy_bulk(shared_address(span), row.scores + first, 4 * in_bulk, landed, cache_policy<READ_ONCE>());
+    if (in_bulk) copy_bulk(shared_address(span), row.scores + first, 4 * in_bulk, landed);
   }
   UNROLL_BY(1) for (int i = in_bulk + threadIdx.x % 32; i < count; i += 32)
     copy4(shared_address(span + i), row.scores + first + i);

@@ -1,14 +1,16 @@
 """Launches topk.cu."""
 
 import functools
+import struct
 
 from portable_nsa.ops import Problem, TopkCall
 
 from . import support, tuning
-from .launch import NO_TOKENS, Program, constants, pack, pack_tokens, program
+from .launch import TOKENS, Program, constants, pack_tokens, program
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
+_PARAMS = struct.Struct(f"{TOKENS}12q")
 
 
 def objections(problem: Problem) -> list[str]:
@@ -26,22 +28,27 @@ def _program(settings: tuning.Topk, trees: bool) -> Program:
     return program("topk", MAX_K=MAX_K, MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **no_table)
 
 
+@functools.lru_cache(maxsize=4096)
+def _choose(rows: int, trees: bool, in_passes: bool, units: int, device: int) -> tuple[Program, int, int]:
+    """The program, its blocks, and those that share a row."""
+    settings, most = tuning.topk(rows, units)
+    kernel = _program(settings, trees)
+    cluster = kernel.largest_cluster(device, rows, most)
+    # Most passes hold few of the rows, or none.
+    return kernel, cluster * (min(rows, settings.blocks * units) if in_passes else rows), cluster
+
+
 def run(units: int, call: TopkCall) -> None:
-    scores, out, tokens = call.scores, call.out, call.tokens
-    rows, k = out.shape
-    settings, cluster = tuning.topk(rows, units)
-    clusters = rows
-    if call.pass_index is None:
-        layout, pass_index = (scores.stride(0), min(scores.shape[1], _MAX_WIDTH)), -1
+    scores, lengths, out, tokens, cache_slots, first_token, pass_index = call
+    (rows, k), device = out.shape, out.get_device()
+    if tokens is None or pass_index is None:
+        stride, width, pass_index, in_passes = scores.stride(0), min(scores.shape[1], _MAX_WIDTH), -1, False
     else:
-        assert tokens is not None
-        layout, pass_index = (0, tokens.shape.capacity), call.pass_index
-        if tokens.shape.schedule.passes > 1:  # most passes hold few of the rows, or none
-            clusters = min(rows, 2 * units)
-    params = (NO_TOKENS if tokens is None else pack_tokens(tokens)) + pack(
-        *(scores.data_ptr(), *layout, call.lengths.data_ptr(), call.lengths.shape[0]),
-        *(out.data_ptr(), out.stride(0), rows, k, call.cache_slots, call.first_token, pass_index),
+        stride, width, in_passes = 0, tokens.shape.capacity, tokens.shape.schedule.passes > 1
+    params = _PARAMS.pack(
+        b"" if tokens is None else pack_tokens(tokens),
+        *(scores.data_ptr(), stride, width, lengths.data_ptr(), lengths.numel()),
+        *(out.data_ptr(), out.stride(0), rows, k, cache_slots, first_token, pass_index),
     )
-    kernel = _program(settings, tokens is not None and tokens.shape.trees)
-    cluster = kernel.largest_cluster(out.device.index, rows, cluster)
-    kernel.launch(out.device.index, clusters * cluster, params, cluster=cluster)
+    kernel, blocks, cluster = _choose(rows, tokens is not None and tokens.shape.trees, in_passes, units, device)
+    kernel.launch(device, blocks, params, cluster)

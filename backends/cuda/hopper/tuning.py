@@ -5,15 +5,14 @@ from typing import NamedTuple
 
 class Score(NamedTuple):
     stages: int
-    read_once: bool
+    read_once: bool  # whether no other group needs a group's keys
 
 
 class Topk(NamedTuple):
     threads: int
     stages: int
     blocks: int  # for each multiprocessor
-    read_once: bool = False
-    shared_row: int = 32768  # the longest row that a cluster leaves to one block
+    shared_row: int = 40960  # the longest row that a cluster leaves to one block
 
 
 class Narrow(NamedTuple):
@@ -21,13 +20,10 @@ class Narrow(NamedTuple):
     teams: int
     stages: int
     blocks: int  # for each multiprocessor
-    read_once: bool = False
-    hint: bool = False
-    sort: bool = True
-    pad: int = 16
 
 
 MAX_CLUSTER = 16
+FENCE = 1
 TOPK_FEW_ROWS, TOPK_MANY_ROWS = Topk(512, 2, 1), Topk(256, 2, 2)
 
 
@@ -36,21 +32,22 @@ def score(read_once: bool) -> Score:
 
 
 def topk(rows: int, units: int) -> tuple[Topk, int]:
-    """The settings, and the blocks that share a row."""
+    """The settings, and the most blocks that may share a row."""
     if rows > units:
         return TOPK_MANY_ROWS, 1
     return TOPK_FEW_ROWS, min(8, units // rows)
 
 
 def narrow(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[Narrow, int]:
-    """The settings, and the blocks that share one token's picks."""
-    octets = 1 if heads <= 8 else 2
-    settings = Narrow(1, 2, 2, 2) if octets == 1 else Narrow(2, 2, 4 if fp8 else 2, 1)
-    if octets == 1 and tokens and units // 2 < tokens <= units:
-        settings = Narrow(1, 4, 2, 1)
-    if tokens is None:
-        return settings, 1
-    return settings, min(MAX_CLUSTER, settings.blocks * units // (tokens * -(-heads // (8 * octets))))
+    """The settings, and the most blocks that may share a token's picks."""
+    if heads > 8:
+        settings = Narrow(2, 2, 4 if fp8 else 2, 1)
+    elif tokens is not None and tokens <= units:
+        settings = Narrow(1, 4 if fp8 else 3, 2, 1)
+    else:  # two blocks hide each other's start and end
+        settings = Narrow(1, 2, 4 if fp8 else 2, 2)
+    clusters = units if tokens is None else tokens * -(-heads // (8 * settings.octets))
+    return settings, min(MAX_CLUSTER, units // clusters)
 
 
 def prefers_wide(heads: int, tokens: int | None, units: int) -> bool:
