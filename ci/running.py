@@ -1,6 +1,7 @@
 """Runs one target on this machine, and makes one report of what its commands wrote."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import re
@@ -39,16 +40,16 @@ class Broken(Exception):
 
 
 def run(target: Target) -> Report:
-    """A target that cannot run here gets a report whose only result is "not run"."""
+    """A command that cannot run here gets one result, "not run", under the target's own name."""
     environment = common.environment(torch.device("cpu"))
     report = Report(target.evidence, environment, provenance.commit(), provenance.now(), target=target.name)
     start = time.monotonic()
     try:
-        device = _device(target)
         for command in target.commands:
-            _run_command(target, command, device, start + 60 * target.minutes, report)
-    except Absent as absent:
-        report.results.append(Result("", target.name, Status.NOT_RUN, str(absent)))
+            try:
+                _run_command(target, command, _device(target), start + 60 * target.minutes, report)
+            except Absent as absent:
+                report.results.append(Result("", target.name, Status.NOT_RUN, str(absent)))
     except Broken as broken:
         report.error = str(broken)
     report.seconds = round(time.monotonic() - start, 1)
@@ -79,7 +80,12 @@ def _run_command(target: Target, command: str, device: str, deadline: float, rep
             results, error = _read_junit(written) if "{junit}" in command else _read_json(written, report)
         except (InputError, OSError, ElementTree.ParseError):
             raise Broken(f"`{command}` {ending} and left no report: {last_line}") from None
-    report.results += results
+    settings = [f"{name}={value}" for name, value in target.environment.items()]
+    again = shlex.join([*settings, "python", *shlex.split(command)]).replace("'{junit}'", "report.xml")
+    report.results += [
+        dataclasses.replace(result, repeat=result.repeat or again) if result.status is Status.FAILED else result
+        for result in results
+    ]
     # A failed case explains the status 1, and no other.
     explained = status == 0 or (status == 1 and any(result.status is Status.FAILED for result in results))
     if error or not explained or not results:

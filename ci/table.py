@@ -22,14 +22,20 @@ def table(names: Sequence[str], reports: Mapping[str, Report], known: Sequence[K
 def sections(findings: Sequence[Finding]) -> list[str]:
     paragraphs = []
     for kind in Kind:
-        items = [
-            f"- {subject}{where and f' on {where}'}\n{textwrap.indent(detail, '  ')}"
-            for own, subject, where, detail in findings
-            if own is kind
-        ]
-        if items:
-            paragraphs.append("\n".join([f"{kind} ({len(items)}):", *items]))
+        own = [finding for finding in findings if finding.kind is kind]
+        alike: dict[object, list[Finding]] = {}
+        for finding in own:
+            cause = finding.where, finding.detail.partition("\n")[0]
+            alike.setdefault(cause if finding.where else finding, []).append(finding)
+        if own:
+            paragraphs.append("\n".join([f"{kind} ({len(own)}):", *(_item(*group) for group in alike.values())]))
     return paragraphs
+
+
+def _item(first: Finding, *others: Finding) -> str:
+    """One cause, however many cases it fails."""
+    more, place = f" and {len(others)} more" if others else "", f" on {first.where}" if first.where else ""
+    return f"- {first.subject}{more}{place}\n{textwrap.indent(first.detail, '  ')}"
 
 
 def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str, ...]:
@@ -47,5 +53,6 @@ def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str,
     counts = Counter(result.status for result in report.results)
     card = report.environment.get("device") if report.evidence == "hardware" else None
     scope = "quick level" if report.level == "quick" else None, report.pattern and f"only {report.pattern}"
-    note = ", ".join(filter(None, (card, *scope)))
+    absent = (f"in part: {result.message}" for result in report.results if result.case == name and not result.ran)
+    note = ", ".join(filter(None, (card, *scope, *absent)))
     return name, verdict, report.evidence, *(str(counts[status]) for status in Status), f"{report.seconds:.0f}", note

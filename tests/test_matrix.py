@@ -12,6 +12,7 @@ from ci import github, matrix, running, targets
 from portable_nsa.conformance.report import Report, Result, Status
 
 PASSED, FAILED = Status.PASSED, Status.FAILED
+PASSES = """open(sys.argv[1], "w").write('<testsuite><testcase name="a"/></testsuite>')"""
 LISTED = """
 [targets.cpu]
 vendor = "cpu"
@@ -89,6 +90,11 @@ def test_failures_are_sorted_by_what_they_point_to(merge):
     assert output.status == 1
 
 
+def test_cases_that_fail_alike_are_listed_once(merge):
+    output = merge(report("h100", dict.fromkeys("abc", FAILED)), report("cpu", dict.fromkeys("abc", PASSED)))
+    assert output.findings == {"One vendor": ["a and 2 more on h100 (native)"]}
+
+
 def test_two_cards_of_one_vendor_do_not_make_a_fault_shared(merge):
     output = merge(report("h100", {"a": FAILED}), report("h200", {"a": FAILED}), report("cpu", {"a": PASSED}))
     assert output.findings == {"One vendor": ["a on h100 (native), h200 (native)"]}
@@ -155,6 +161,13 @@ def test_a_target_that_cannot_run_here_never_passes(run_matrix, tmp_path):
     assert (output.status, output.findings) == (2, {"No target ran.": []})
 
 
+def test_a_command_that_cannot_run_leaves_a_note_and_the_next_still_runs(run_matrix, tmp_path):
+    script(tmp_path, "first", "print('no Triton 3.9'); sys.exit(77)")
+    listed = script(tmp_path, "both", PASSES).replace("commands = [", f'commands = ["{tmp_path}/first.py {{junit}}", ')
+    row = run_matrix(listed).rows["both"]
+    assert (row["passed"], row["not run"]) == ("1", "1") and row["note"].endswith("in part: no Triton 3.9")
+
+
 def test_a_cards_target_gets_that_cards_device(run_matrix, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", ["NVIDIA GH200", "NVIDIA H200 NVL"].__getitem__)
@@ -163,15 +176,14 @@ def test_a_cards_target_gets_that_cards_device(run_matrix, tmp_path, monkeypatch
 
 
 def test_a_command_without_a_verdict_is_an_infrastructure_error(run_matrix, tmp_path):
-    passes = "open(sys.argv[1], 'w').write('<testsuite><testcase name=\"a\"/></testsuite>')"
     mislabelled = f"open(sys.argv[1], 'w').write({report(None, {'a': PASSED}, evidence='cpu').to_json()!r})"
     output = run_matrix(
         script(tmp_path, "silent", "")
         + script(tmp_path, "crashes", "import no_such_library")
-        + script(tmp_path, "dies-later", f"{passes}; sys.exit(1)")
+        + script(tmp_path, "dies-later", f"{PASSES}; sys.exit(1)")
         + script(tmp_path, "empty", "open(sys.argv[1], 'w').write('<testsuite/>')")
         + script(tmp_path, "mislabelled", mislabelled, "{json}")
-        + script(tmp_path, "fine", passes)
+        + script(tmp_path, "fine", PASSES)
     )
     broken = ["silent", "crashes", "dies-later", "empty", "mislabelled"]
     assert output.results == dict.fromkeys(broken, "error") | {"fine": "passed"}
@@ -215,6 +227,7 @@ def test_pytests_outcomes_become_results(run_matrix, tmp_path):
         ("", "test_some::test_lacks", Status.NOT_RUN, "no aiter"),
     ]
     assert (output.status, written.target, written.evidence, written.error) == (1, "emulated", "emulated", None)
+    assert "repeat: ARCH=gfx950 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest" in output.text
     assert run_matrix(listed, "--merge", str(tmp_path / "out")).text == output.text
 
 

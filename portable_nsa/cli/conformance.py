@@ -59,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
     report = Report(
         _evidence(names, device), environment, provenance.commit(), provenance.now(), 0, args.level, args.pattern
     )
-    print(f"{common.headline(environment)}\n{len(cases)} cases for {', '.join(names)}; evidence: {report.evidence}")
+    print(common.headline(environment))
+    print(f"cases: {len(cases)}; kernels: {', '.join(names)}; evidence: {report.evidence}")
     # Providers share kernels, so one worker takes a case for all of them and compiles those kernels once.
     _run_all(runner, [Task(name, case.name) for case in cases for name in names], report)
     report.results.sort(key=lambda result: names.index(result.kernels))
