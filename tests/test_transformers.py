@@ -16,6 +16,7 @@ from portable_nsa.integrations.transformers import enable  # noqa: E402
 
 PLAIN = {"latent_format": "plain", "index_format": "plain", "kernels": "reference"}
 GREEDY = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # the name that every version takes
 both = pytest.mark.parametrize("name", ARCHITECTURES)
 
 
@@ -167,7 +168,11 @@ def test_only_that_model_changes():
     ("call", "named"),
     [
         (lambda model, ids: copy.deepcopy(model).train()(ids), "training"),
-        (lambda model, ids: model(inputs_embeds=torch.zeros(1, 4, 256, requires_grad=True)), "gradients"),
+        (
+            lambda model, ids: model(inputs_embeds=torch.ones(1, 4, 256).requires_grad_())[0].sum().backward(),
+            "gradients",
+        ),
+        (lambda model, ids: copy.deepcopy(model).requires_grad_()(ids, labels=ids).loss.backward(), "gradients"),
         (lambda model, ids: model(ids, output_attentions=True), "output_attentions"),
         (lambda model, ids: model(ids, attention_mask=torch.ones(1, 1, 4, 4)), "custom attention_mask"),
         (lambda model, ids: model(ids, position_ids=torch.tensor([[0, 1, 0, 1]])), "packed sequences"),

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import tomllib
 from pathlib import Path
@@ -8,6 +9,11 @@ import pytest
 from . import stand_ins  # noqa: F401  before transformers or SGLang is imported
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(scope="session", autouse=True, params=[importlib.metadata.version("sglang")])
+def release():
+    """Puts SGLang's version into each test's name, since the matrix reports two together."""
 
 
 @pytest.fixture(scope="session")

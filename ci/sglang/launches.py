@@ -7,16 +7,14 @@ import shlex
 from pathlib import Path
 from unittest import mock
 
-import sglang
 from sglang.srt import runtime_context
 from sglang.srt.server_args import ServerArgs
 
 from tests.small_models import ARCHITECTURES, YARN, small_config
 
-from .stand_ins import PLATFORM
+from .stand_ins import IS_OLD, PLATFORM
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "engines.md"
-IS_OLD = sglang.__version__.startswith("0.")
 REAL_SIZES = {
     "glm": {"num_attention_heads": 64, "max_position_embeddings": 202752, "index_topk_pattern": "FF"},
     "deepseek": {"num_attention_heads": 128, "max_position_embeddings": 163840},

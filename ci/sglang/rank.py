@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from transformers import AutoConfig
 
-from .stand_ins import PLATFORM
+from .stand_ins import IS_OLD, PLATFORM
 
 DEVICE, DRAFTS, PAGE, SLOTS, ROWS, SCALE = PLATFORM["device"], 4, 64, 16384, 4, 0.11
 LATENT_ROWS = {"plain": (torch.bfloat16, 576), "fp8": (torch.float8_e4m3fn, 656), "raw": (torch.float8_e4m3fn, 576)}
@@ -37,7 +37,7 @@ class Rank:
         self.table = self.runner.req_to_token_pool.req_to_token
         self.table[1:] = SLOTS - 1  # a slot of zeros stands for all of a long prefix that no step stored
         self._free = (torch.randperm(SLOTS - PAGE - 1, device=DEVICE) + PAGE).int()
-        self._keys, self._latents = (torch.zeros(SLOTS + PAGE, width, device=DEVICE) for width in (128, 576))
+        self.keys, self._latents = (torch.zeros(SLOTS + PAGE, width, device=DEVICE) for width in (128, 576))
         self.layer = RadixAttention(self.heads, 576, SCALE, num_kv_heads=1, layer_id=0, v_head_dim=512)
         self.indexer = _indexer(model)
         self.backend = self.new_backend()
@@ -73,7 +73,10 @@ class Rank:
         inputs = self.inputs(sum(new_lens))
         self.backend.init_forward_metadata(batch)
         with forward_context(ForwardContext(attn_backend=self.backend)):
-            self.indexer(inputs.x, inputs.q_lora, batch.positions, batch, 0, return_indices=False)
+            if IS_OLD:
+                self.indexer(inputs.x, inputs.q_lora, batch.positions, batch, 0, return_indices=False)
+            else:
+                self.indexer.forward_k_only(inputs.x, batch.positions, batch, 0)
         self.runner.token_to_kv_pool.set_mla_kv_buffer(self.layer, batch.out_cache_loc, inputs.k, inputs.k_rope)
         self._remember(batch, inputs)
         return list(lengths)
@@ -109,7 +112,7 @@ class Rank:
                 continue
             assert len(chosen.unique()) == min(position + 1, self.model.index_topk) and chosen.max() <= position
             slots = self.table[row, : position + 1].long()
-            scores = (weights[token] @ (queries[token] @ self._keys.T).relu())[slots]
+            scores = (weights[token] @ (queries[token] @ self.keys.T).relu())[slots]
             cut, spread = scores.topk(len(chosen)).values[-1], scores.abs().max()
             wrong = (scores >= cut) != torch.zeros_like(slots, dtype=torch.bool).index_fill(0, chosen, True)
             assert ((scores[wrong] - cut).abs() <= 0.08 * spread).all()  # fp8 may swap picks near the cut only
@@ -132,7 +135,7 @@ class Rank:
         for values in (keys, queries):
             first, second = (values[..., part].clone() for part in pairs)
             values[..., pairs[0]], values[..., pairs[1]] = first * cos - second * sin, second * cos + first * sin
-        self._keys[batch.out_cache_loc] = keys[:, 0]
+        self.keys[batch.out_cache_loc] = keys[:, 0]
         self._latents[batch.out_cache_loc] = torch.cat([inputs.k, inputs.k_rope], dim=2)[:, 0].float()
         return queries, projected[:, 128:]
 

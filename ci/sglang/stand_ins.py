@@ -5,6 +5,7 @@ None of this touches the plugin, attention, the pools or the scheduler. A stand-
 
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -16,6 +17,7 @@ import torch
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 os.environ.update(SGLANG_PYSPY_DUMP_BEFORE_CRASH="0", SGLANG_CUDA_COREDUMP_BEFORE_CRASH="0")  # a minute's wait
 
+IS_OLD = importlib.metadata.version("sglang").startswith("0.")
 # Arguments for SGLang. It picks the `dsa` backend by itself on a GPU only.
 PLATFORM = {"device": "cuda"} if torch.cuda.is_available() else {"device": "cpu", "attention_backend": "dsa"}
 
@@ -81,8 +83,10 @@ def _prepare_cpu() -> None:
     torch.cuda.get_device_capability = lambda *args: (9, 0)  # SGLang takes DSA's defaults from it
     torch.cuda.synchronize = lambda *args, **kwargs: None
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.speculative import eagle_utils
 
+    parallel_state._is_cpu = True  # selects torch's own collectives
     for module in (cache_locs, spec_tree, eagle_utils):
         module._is_xpu = True  # selects SGLang's Triton kernels over its compiled ones
 

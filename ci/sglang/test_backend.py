@@ -191,6 +191,20 @@ def test_an_idle_rank_does_not_repeat_its_last_step(rank_of):
     assert all(map(torch.equal, buffers, before))
 
 
+def test_keys_and_head_weights_may_come_from_one_projection(rank_of):
+    """As SGLang builds GLM's indexer on CUDA, where it stores keys without the Hadamard rotation."""
+    rank = rank_of("context limit")
+    if not (indexer := rank.indexer).use_dsa_indexer_fusion:
+        indexer.use_dsa_indexer_fusion, indexer.wk_weights_proj = True, indexer.wk
+        indexer.wk.weight.data = torch.cat([indexer.wk.weight, indexer.weights_proj.weight])
+        del indexer.wk, indexer.weights_proj
+    batch = rank.batch(Mode.DECODE, rank.fill(LONG), [1])
+    rank.step(batch)
+    page, offset = divmod(int(batch.out_cache_loc), 64)
+    stored = rank.runner.token_to_kv_pool.get_index_k_with_scale_buffer(0)[page, 128 * offset :][:128]
+    assert torch.cosine_similarity(stored.view(torch.float8_e4m3fn).float(), rank.keys[batch.out_cache_loc]) > 0.99
+
+
 def test_what_attention_cannot_do_is_refused(rank_of):
     rank = rank_of("ragged")
     batch, inputs = rank.batch(Mode.DECODE, [0], [1]), rank.inputs(1)

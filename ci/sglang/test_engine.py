@@ -11,9 +11,13 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import transformers
+
+from tests.small_models import ARCHITECTURES
 
 from .checkpoint import CONTEXT, NEW_TOKENS, verify_steps
 from .conftest import ROOT
+from .stand_ins import IS_OLD
 
 EAGLE = {
     "speculative_algorithm": "EAGLE",
@@ -23,10 +27,9 @@ EAGLE = {
 }
 FP8, EAGER = {"kv_cache_dtype": "fp8_e4m3"}, {"disable_cuda_graph": True}
 RAW_FP8 = FP8 | {"dsa_prefill_backend": "trtllm", "dsa_decode_backend": "trtllm"}  # SGLang's choice on a B200
-CPU_LAUNCHES = {
-    "deepseek-mixed": {"enable_mixed_chunk": True},
-    "glm-eagle-fp8": EAGLE | FP8,
-}
+# DP attention in 0.5.17 needs pinned memory, and so a GPU.
+TWO_RANKS = {"tp_size": 2} if IS_OLD else {"tp_size": 2, "attn_dp_size": 2}
+CPU_LAUNCHES = {"glm-eagle-fp8-two-ranks": EAGLE | FP8 | TWO_RANKS, "deepseek-mixed": {"enable_mixed_chunk": True}}
 GPU_LAUNCHES = {
     "deepseek-eagle-graphs": EAGLE,
     "deepseek-eagle-eager": EAGLE | EAGER,
@@ -58,8 +61,13 @@ def runs(request, checkpoints, installed, tmp_path_factory):
     def run(name):
         model, log, result = checkpoints / name.partition("-")[0], folder / f"{name}.log", folder / f"{name}.json"
         command = [sys.executable, "-m", "ci.sglang.serve", model, result, json.dumps(launches[name])]
+        cores = {
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * launches[name].get("tp_size", 1))
+        }  # not a NUMA node each
         with log.open("w") as output:
-            engine = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output, process_group=0)
+            engine = subprocess.Popen(
+                command, cwd=ROOT, env=environment | cores, stdout=output, stderr=output, process_group=0
+            )
         engines.append(engine)
         status = engine.wait()
         rounds = json.loads(result.read_text()) if result.exists() else []
@@ -88,7 +96,8 @@ def test_greedy_tokens_are_those_of_transformers(runs, name):
         assert outputs == whole
         assert at_the_limit == cut_short[: len(at_the_limit)]
         assert len(run.expected["prompts"][-1]) + len(at_the_limit) >= CONTEXT - 2  # SGLang keeps two positions back
-    assert all(request["meta_info"]["cached_tokens"] for request in run.rounds[1])
+    if "attn_dp_size" not in LAUNCHES[name]:  # there, a prompt's second visit goes to the other rank
+        assert all(request["meta_info"]["cached_tokens"] for request in run.rounds[1])
 
 
 @pytest.mark.parametrize("name", [name for name in LAUNCHES if "eagle" in name])
@@ -101,7 +110,7 @@ def test_exactly_the_right_drafts_are_accepted(runs, name):
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_one_line_reports_the_takeover(runs, name):
     latent = "fp8_raw" if "raw" in name else "fp8" if "fp8" in name else "plain"
-    heads = 8 // LAUNCHES[name].get("tp_size", 1) * LAUNCHES[name].get("dp_size", 1)
+    heads = 8 // LAUNCHES[name].get("tp_size", 1) * LAUNCHES[name].get("attn_dp_size", 1)
     lines = re.findall(r"portable_nsa \S+ serves DSA in SGLang \S+: (.*) latent rows", finished(runs, name).log)
     assert lines == [f"{heads} heads a rank, {latent}"]
 
@@ -122,3 +131,17 @@ def test_an_unsupported_option_stops_start_up_before_the_weights_load(runs, name
     assert run.status != 0 and not run.rounds
     assert "--enable-torch-compile asks for torch.compile" in run.log
     assert "Load weight begin" not in run.log
+
+
+@pytest.mark.parametrize("model", ARCHITECTURES)
+def test_a_wrong_selection_would_change_the_tokens(checkpoints, model):
+    """The tests above could fail: here the indexer's RoPE pairs the wrong values, as the other architecture's does."""
+    architecture = getattr(transformers, f"{ARCHITECTURES[model]}ForCausalLM")  # 0.5.17 takes over the Auto classes
+    wrong = architecture.from_pretrained(checkpoints / model, dtype=torch.float32).requires_grad_(False)
+    order = torch.cat([torch.arange(64).view(32, 2).T.flatten(), torch.arange(64, 128)])
+    for indexer in filter(None, (layer.self_attn.indexer for layer in wrong.model.layers)):
+        for weight in (indexer.wk.weight, *indexer.wq_b.weight.split(128)):
+            weight.copy_(weight[order])
+    expected = json.loads((checkpoints / model / "expected.json").read_text())
+    prompt, output = expected["prompts"][-1], expected["outputs"][-1]
+    assert wrong(torch.tensor([prompt + output[:-1]])).logits[0, -NEW_TOKENS:].argmax(1).tolist() != output

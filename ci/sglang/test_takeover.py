@@ -12,11 +12,10 @@ from sglang.srt.runtime_context import get_context, get_exec
 from transformers import AutoConfig
 
 import portable_nsa as nsa
-from portable_nsa.integrations.sglang import options, pools, register, takeover
+from portable_nsa.integrations.sglang import indexer, options, pools, register, takeover
 
 from . import launches
-from .launches import IS_OLD
-from .stand_ins import PLATFORM
+from .stand_ins import IS_OLD, PLATFORM
 
 DEVICE = PLATFORM["device"]
 
@@ -88,6 +87,23 @@ def test_sglangs_loader_does_not_swallow_a_refusal(installed, monkeypatch):
 def test_another_backend_in_its_place_stops_start_up():
     with pytest.raises(nsa.UnsupportedError, match="SGLang built object"):
         takeover._init_attention_backends(id, SimpleNamespace(is_draft_worker=False, attn_backend=object()))
+
+
+def test_the_model_applies_rope_although_a_b200s_kernels_would(plugin, tmp_path):
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+    launches.publish(launches.documented()["context limit"], tmp_path, "--dsa-decode-backend=trtllm")
+    fuses = DeepseekV2AttentionMLA._fuse_rope_for_trtllm_mla
+    attention = SimpleNamespace(use_dsa=True, rotary_emb=object(), current_attention_backend="dsa")
+    with forward_context(ForwardContext(attn_backend=SimpleNamespace(kv_cache_dtype=torch.float8_e4m3fn))):
+        assert fuses.__wrapped__(attention, None) and not fuses(attention, None)
+
+
+def test_the_indexer_takes_gfx950s_quantised_input():
+    x, scales = torch.arange(512.0).view(2, 256).remainder(8).bfloat16(), torch.tensor([[1.0, 2.0], [4.0, 8.0]])
+    codes = (x / scales.repeat_interleave(128, dim=1)).to(torch.float8_e4m3fn)
+    assert torch.equal(indexer._unquantised((codes, scales)), x) and indexer._unquantised((codes, scales, x)) is x
 
 
 def test_the_scheduler_may_not_rewrite_the_table_during_a_step(plugin):

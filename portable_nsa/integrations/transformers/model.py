@@ -88,7 +88,13 @@ def _decode(decoder: Any, options: _Options, *args: Any, **kwargs: Any) -> Any:
     with torch.no_grad():
         result = original(decoder, **kwargs)
     step.finish()
+    if torch.is_grad_enabled() and (inputs.requires_grad or any(p.requires_grad for p in decoder.parameters())):
+        result[0].requires_grad_().register_hook(_refuse_gradients)  # or `backward` would quietly stop at the head
     return result
+
+
+def _refuse_gradients(gradient: Tensor) -> None:
+    raise nsa.UnsupportedError("portable_nsa does not support gradients through the decoder")
 
 
 @functools.cache
@@ -99,8 +105,6 @@ def _parameters(forward: Callable[..., Any]) -> list[str]:
 def _refuse_unsupported(decoder: Any, kwargs: dict[str, Any]) -> None:
     if decoder.training:
         raise nsa.UnsupportedError("portable_nsa does not support training: it has no gradients. Call model.eval()")
-    if torch.is_grad_enabled() and getattr(kwargs.get("inputs_embeds"), "requires_grad", False):
-        raise nsa.UnsupportedError("portable_nsa does not support gradients, which inputs_embeds requires")
     if decoder.config.output_attentions if kwargs.get("output_attentions") is None else kwargs["output_attentions"]:
         raise nsa.UnsupportedError("portable_nsa does not support output_attentions: the weights are never formed")
 
