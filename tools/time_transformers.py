@@ -4,14 +4,16 @@ The model is two layers of DeepSeek-V3.2 with random weights: attention at its r
 """
 
 import argparse
+import statistics
 import time
+from itertools import pairwise
 
 import torch
 import transformers
 
 from portable_nsa.integrations.transformers import enable
 
-DECODE_STEPS = 16
+DECODE_STEPS = 32
 
 
 def build() -> transformers.PreTrainedModel:
@@ -33,14 +35,15 @@ def measure(model: transformers.PreTrainedModel, context: int, chunk: int) -> st
     weights, start = torch.cuda.memory_allocated(), clock()
     for part in ids[:, :context].split(chunk, dim=1):
         model(part, past_key_values=cache, logits_to_keep=1)
-    prefilled = clock()
+    ends = [clock()]
     for part in ids[:, context:].split(1, dim=1):
         model(part, past_key_values=cache)
-    decode = (clock() - prefilled) / DECODE_STEPS
+        ends.append(clock())
+    prefill, decode = ends[0] - start, statistics.median(end - begin for begin, end in pairwise(ends))
     held, peak = (
         (size - weights) / 2**20 for size in (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
     )
-    return f"{(prefilled - start) * 1e3:,.0f} ms | {decode * 1e3:.2f} ms | {held:,.0f} MiB | {peak:,.0f} MiB"
+    return f"{prefill * 1e3:,.0f} ms | {decode * 1e3:.2f} ms | {held:,.0f} MiB | {peak:,.0f} MiB"
 
 
 def main() -> None:
