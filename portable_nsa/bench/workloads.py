@@ -70,6 +70,8 @@ GROUPS = {
         Workload("drafts-6", "GLM-5, TP 8", _GLM, (32 * K,) * 32, 6),
         Workload("slot-table", "GLM-5, TP 8", _GLM, (32 * K,) * 32, 4, slot_table=True),
         Workload("shared-picks", "GLM-5, TP 8", _GLM, (32 * K,) * 32, 4, shared_picks=True),
+        Workload("prefill-h16", "V3.2, TP 8", _V32, (32 * K,), 4096),
+        Workload("prefill-h64", "GLM-5, DP", _GLM_DP, (32 * K,), 4096),
         Workload("narrow-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1),
         Workload("wide-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1, capacity=1 << 20),
         Workload("narrow-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096),

@@ -37,7 +37,7 @@ def _choose(
     """`tokens` is None where the choice may not depend on the batch."""
     common = support.latent_constants(rope_dim, cache) | support.table_constants(plan)
     if tuning.prefers_wide(heads, tokens, units):
-        return _Choice(program("attend_wide", FENCE=tuning.FENCE, **common), -(-heads // 64), 1)
+        return _Choice(program("attend_wide", **common), -(-heads // 64), 1)
     settings, most = tuning.narrow(heads, cache.latent_format == "fp8", tokens, units)
     narrow = functools.partial(
         program, "attend_narrow", MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **common

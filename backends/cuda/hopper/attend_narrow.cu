@@ -10,7 +10,10 @@
 #include "attend.cuh"
 
 constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, STEPS = PART / 16;
-constexpr int WARPS = TEAMS * (PARTS + 1), THREADS = 32 * WARPS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
+constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS, ALL_TEAMS = 1 + TEAMS;
+// Three teams of 16 heads need registers that the gatherers give up, and only a whole warpgroup can.
+constexpr bool BORROWS = OCTETS * TEAMS == 6;
+constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
 // Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
 constexpr int PITCH = FP8 ? ROW_BYTES : ROW_BYTES + 32;
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
@@ -339,16 +342,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
   admit_successor();
 
   if (team < TEAMS) {
+    if constexpr (BORROWS) raise_registers<152>();
     Octet octets[OCTETS];
     UNROLL for (int o = 0; o < OCTETS; ++o) octets[o].load(p, token, first_head + 8 * o, part);
     UNROLL for (int o = 0; o < OCTETS && FP8; ++o) octets[o].convert_to_f16();
     attend_tiles(p, s, octets, team, part);
     save_softmax(s, octets, team, part);
-    named_sync(1 + TEAMS, 32 * PARTS * TEAMS);  // the sums replace the rings
+    named_sync(ALL_TEAMS, 32 * WARPS);  // the sums replace the rings
     save_sums(s, octets, team, part);
+    named_sync(ALL_TEAMS, 32 * WARPS);
+    merge(p, s, token, first_head, warp);
   } else {
-    gather(p, s, token, warp - PARTS * TEAMS);
+    if constexpr (BORROWS) lower_registers<56>();
+    if (part < TEAMS) gather(p, s, token, part);
   }
-  __syncthreads();
-  merge(p, s, token, first_head, warp);
 }

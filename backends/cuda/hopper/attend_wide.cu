@@ -118,7 +118,6 @@ struct Widener {
       }
       if (half == RIGHT && ROPE) chunk_at(s.stages[stage][BLOCKS - 1], row, chunk) = rope[i];
     }
-    if (FENCE == 0) fence_async_proxy();
     s.filled[stage][half].arrive();
   }
 
@@ -215,7 +214,7 @@ DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_d
             keys = describe_tile(shared_address(s.stages[tile % 2]));
   UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
     s.filled[tile % 2][half].wait(tile / 2);
-    if (!FP8 || FENCE) fence_async_proxy();
+    fence_async_proxy();  // in the gatherer it would wait for the loads in flight
     wgmma_begin();
     UNROLL for (int step = 16 * half; step < (half == LEFT ? 16 : 4 * BLOCKS); ++step) {
       const int offset = step / 4 * BLOCK_BYTES + step % 4 * 32;

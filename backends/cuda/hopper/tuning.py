@@ -23,7 +23,6 @@ class Narrow(NamedTuple):
 
 
 MAX_CLUSTER = 16
-FENCE = 1
 TOPK_FEW_ROWS, TOPK_MANY_ROWS = Topk(512, 2, 1), Topk(256, 2, 2)
 
 
@@ -40,9 +39,10 @@ def topk(rows: int, units: int) -> tuple[Topk, int]:
 
 def narrow(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[Narrow, int]:
     """The settings, and the most blocks that may share a token's picks."""
+    one_wave = tokens is not None and tokens <= units
     if heads > 8:
-        settings = Narrow(2, 2, 4 if fp8 else 2, 1)
-    elif tokens is not None and tokens <= units:
+        settings = Narrow(2, 3, 3, 1) if fp8 else Narrow(2, 2 if one_wave else 3, 2, 1)
+    elif one_wave:
         settings = Narrow(1, 4 if fp8 else 3, 2, 1)
     else:  # two blocks hide each other's start and end
         settings = Narrow(1, 2, 4 if fp8 else 2, 2)
