@@ -1,4 +1,4 @@
-"""The CUDA C++ kernels compile cleanly without a GPU, and step aside where they cannot."""
+"""The CUDA C++ kernels compile cleanly without a GPU, step aside where they cannot, and bear extreme inputs."""
 
 import re
 from unittest import mock
@@ -90,6 +90,29 @@ def test_the_disk_cache_serves_whole_files_only(tmp_path, monkeypatch):
     with mock.patch.object(nvrtc, "compile_source", side_effect=AssertionError("compiled again")):
         assert nvrtc.build("empty", source, {}) == cubin
     (path,) = tmp_path.iterdir()
+    (plain := tmp_path / "plain").touch()
+    assert path.stat().st_mode == plain.stat().st_mode
     path.write_bytes(path.read_bytes()[:-40])
     assert nvrtc.build("empty", source, {}) == cubin
     assert nvrtc.build("empty", source + " __device__ int other;", {}) != cubin
+
+
+@pytest.mark.parametrize("heads", [8, 16, 64])
+@pytest.mark.parametrize("gains", [(1e4, 1e4), (1e8, 1), (1, 1e8)])
+def test_logits_too_large_to_hold_a_scale_stay_exact(device, heads, gains):
+    if target.of(device).arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    config, generator = nsa.Config.preset("glm-5", tp=64 // heads), torch.Generator(device).manual_seed(0)
+    q, latent = (
+        (gain * torch.randn(256, *shape, generator=generator, device=device)).bfloat16()
+        for gain, shape in zip(gains, ((heads, 576), (576,)), strict=True)
+    )
+    batch = nsa.Batch.extend(torch.arange(4, device=device)[None], [0], [256])
+    cache, outs = nsa.Cache.allocate(config, 4, device=device), []
+    for kernels in ("reference", {"attend": "hopper"}):
+        attn = nsa.SparseAttention(config, device=device, kernels=kernels)
+        plan = attn.plan(batch)
+        attn.store(plan, cache, latent, None)
+        out = attn.attend(plan, cache, q, torch.arange(256, device=device).expand(256, -1))
+        outs.append(out[-8:].double().flatten(1))  # each head takes one key, so among many some near tie would flip
+    assert ((outs[1] - outs[0]).norm(dim=1) / outs[0].norm(dim=1)).max() < 0.01

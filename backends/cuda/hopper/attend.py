@@ -25,9 +25,21 @@ def objections(problem: Problem) -> list[str]:
     assert config and plan and cache
     if reasons := support.inputs(problem) + support.latent_rows(config, cache):
         return reasons
-    return support.compilation(
-        _choose(config.heads, config.rope_dim, plan, cache, None, problem.target.units, 0).kernel
-    )
+    # With the kernel for any batch and the one for a lone token, each source that a call can need has compiled.
+    usual = _choose(config.heads, config.rope_dim, plan, cache, None, problem.target.units, 0).kernel
+    if problem.batch_invariant:
+        return support.compilation(usual)
+    settings, most = tuning.narrow(config.heads, cache.latent_format == "fp8", 1, problem.target.units)
+    return support.compilation(usual, _narrow(config.rope_dim, plan, cache, settings, most > 1))
+
+
+def _common(rope_dim: int, plan: Shape, cache: Layout) -> dict[str, int]:
+    return support.latent_constants(rope_dim, cache) | support.table_constants(plan)
+
+
+def _narrow(rope_dim: int, plan: Shape, cache: Layout, settings: tuning.Narrow, clustered: bool) -> Program:
+    clusters = {"CLUSTERED": clustered, "MAX_CLUSTER": tuning.MAX_CLUSTER}
+    return program("attend_narrow", **clusters, **constants(settings), **_common(rope_dim, plan, cache))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,17 +47,13 @@ def _choose(
     heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, units: int, device: int
 ) -> _Choice:
     """`tokens` is None where the choice may not depend on the batch."""
-    common = support.latent_constants(rope_dim, cache) | support.table_constants(plan)
     if tuning.prefers_wide(heads, tokens, units):
-        return _Choice(program("attend_wide", **common), -(-heads // 64), 1)
+        return _Choice(program("attend_wide", **_common(rope_dim, plan, cache)), -(-heads // 64), 1)
     settings, most = tuning.narrow(heads, cache.latent_format == "fp8", tokens, units)
-    narrow = functools.partial(
-        program, "attend_narrow", MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **common
-    )
     clusters, size = -(-heads // (8 * settings.octets)), 1
     if tokens and most > 1:
-        size = narrow(CLUSTERED=True).largest_cluster(device, tokens * clusters, most)
-    return _Choice(narrow(CLUSTERED=size > 1), clusters, size)
+        size = _narrow(rope_dim, plan, cache, settings, True).largest_cluster(device, tokens * clusters, most)
+    return _Choice(_narrow(rope_dim, plan, cache, settings, size > 1), clusters, size)
 
 
 def run(units: int, call: AttendCall) -> None:

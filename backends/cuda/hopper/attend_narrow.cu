@@ -92,6 +92,11 @@ DEVICE void gather(const Params& p, Shared& s, int token, int team_index) {
   }
 }
 
+// Of this lane's two keys. The level and the inverse are of the scale floored at LEAST_SCALE.
+struct KeyScales {
+  float scale[2], level[2], inverse[2];
+};
+
 // One part of 8 heads. As in mma's fragments, lane l holds the queries of head l / 4, and the logits and sums of heads
 // 2 * (l % 4) and the next. Logit i is of key l / 4 + 8 * (i / 2) and head i % 2.
 struct Octet {
@@ -122,23 +127,23 @@ struct Octet {
     UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = __shfl_sync(ALL_LANES, scale.down, threadIdx.x % 4 * 8 + 4 * h);
   }
 
-  // Turns logits into the weights of the values, as mma takes them. `levels` are the logarithms of the keys' scales.
-  DEVICE void weigh(const float (&logits)[4], float scale, const float (&scales)[2], const float (&levels)[2],
-                    u32 (&b)[2]) {
-    auto exponent = [&](int i) { return __fmul_rn(logits[i], scale) - base[i % 2]; };  // rounded like the base
-    auto level = [&](int key) { return FP8 ? levels[key] : -0.0f; };
-    const float highest = fmaxf(fmaxf(exponent(0), exponent(1)) + level(0), fmaxf(exponent(2), exponent(3)) + level(1));
-    if (__any_sync(ALL_LANES, highest > HEADROOM)) {
+  // Turns logits into the weights of the values, as mma takes them.
+  DEVICE void weigh(const float (&logits)[4], float scale, const KeyScales& keys, u32 (&b)[2]) {
+    float x[4], top[2];
+    UNROLL for (int i = 0; i < 4; ++i)
+      x[i] = FP8 ? fmaf(logits[i], scale, keys.level[i / 2]) : __fmul_rn(logits[i], scale);
+    UNROLL for (int h = 0; h < 2; ++h) top[h] = fmaxf(x[h], x[2 + h]);
+    if (__any_sync(ALL_LANES, fmaxf(top[0] - base[0], top[1] - base[1]) > HEADROOM)) {
       UNROLL for (int h = 0; h < 2; ++h) {
-        const float top = fmaxf(fmaf(logits[h], scale, level(0)), fmaf(logits[2 + h], scale, level(1)));
-        const float moved = fmaxf(base[h], lanes_max<4, 16>(top) - LEVEL);
+        const float moved = fmaxf(base[h], lanes_max<4, 16>(top[h]) - LEVEL);
         rebase(h, moved, exp2_fast(base[h] - moved));
       }
     }
     UNROLL for (int key = 0; key < 2; ++key) {
-      const float w0 = exp2_fast(exponent(2 * key)), w1 = exp2_fast(exponent(2 * key + 1));
-      total[0] += w0, total[1] += w1;
-      b[key] = transpose_matrix(FP8 ? pack_f16(w0 * scales[key], w1 * scales[key]) : pack_bf16(w0, w1));
+      const float w0 = exp2_fast(x[2 * key] - base[0]), w1 = exp2_fast(x[2 * key + 1] - base[1]);
+      const float inverse = FP8 ? keys.inverse[key] : 1, ratio = keys.scale[key] * inverse;  // 1, unless floored
+      total[0] = fmaf(w0, inverse, total[0]), total[1] = fmaf(w1, inverse, total[1]);
+      b[key] = transpose_matrix(FP8 ? pack_f16(w0 * ratio, w1 * ratio) : pack_bf16(w0, w1));
     }
   }
 
@@ -201,12 +206,14 @@ struct Places {
 DEVICE void attend_tile(Octet (&octets)[OCTETS], const Places& at, int team, int stage, u32 stored, float scale) {
   const u32 tile = stage * TILE * PITCH;
   auto exchanged = [&](int part, int octet) { return at.logits[part] + (stage * PARTS * OCTETS + octet) * 32 * 16; };
-  float scales[2], levels[2], logits[OCTETS][4];
+  KeyScales keys = {};
+  float logits[OCTETS][4];
   UNROLL for (int key = 0; key < 2 && FP8; ++key) {
-    scales[key] = *shared_pointer<float>(at.scale + tile + 8 * key * PITCH);
-    levels[key] = log2_fast(fmaxf(scales[key], LEAST_SCALE));
+    const float floored =
+        fmaxf(keys.scale[key] = *shared_pointer<float>(at.scale + tile + 8 * key * PITCH), LEAST_SCALE);
+    keys.level[key] = log2_fast(floored), keys.inverse[key] = reciprocal(floored);
   }
-  multiply_keys(octets, at.row + tile, at.rope_row + tile, scales, logits);
+  multiply_keys(octets, at.row + tile, at.rope_row + tile, keys.scale, logits);
   if (stored != 0xffff) {
     UNROLL for (int i = 0; i < 4 * OCTETS; ++i) {
       if (!(stored >> threadIdx.x % 32 / 4 >> i / 2 % 2 * 8 & 1)) logits[i / 4][i % 4] = NEG_INF;
@@ -222,7 +229,7 @@ DEVICE void attend_tile(Octet (&octets)[OCTETS], const Places& at, int team, int
       const float4 theirs = *shared_pointer<float4>(exchanged(other, o));
       logits[o][0] += theirs.x, logits[o][1] += theirs.y, logits[o][2] += theirs.z, logits[o][3] += theirs.w;
     }
-    octets[o].weigh(logits[o], scale, scales, levels, weights[o]);
+    octets[o].weigh(logits[o], scale, keys, weights[o]);
   }
   add_values(octets, at.row + tile, weights);
 }

@@ -12,7 +12,8 @@
 constexpr int THREADS = 384, TILE = 64, BLOCK_BYTES = 64 * 128, BLOCKS = DIM / 64 + ROPE / 64;
 constexpr int LEFT = 0, RIGHT = 1, CONSUMERS = 1;  // the halves of a stage; a named barrier
 
-// An fp8 row is widened as value * scale / factor, with one factor that puts its largest scale at 128.
+// An fp8 row is widened as value * scale / factor, with one factor that puts its largest scale at 128. A part
+// whose scale is under 2^-21 of that loses bits.
 struct KeyFacts {
   float level[TILE];  // log2 of the factor, or -inf for a pick that is ignored
   float factor[TILE], inverse[TILE];

@@ -1,5 +1,6 @@
 """Specialises this folder's kernels and launches them through the CUDA driver, on torch's current stream."""
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -83,7 +84,8 @@ class Program:
         for size in range(most, 1, -1):
             if (device, size) not in self._capacities:
                 count, config = ctypes.c_int(), _launch_config(size, threads, size, 0)
-                _call(device, "cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
+                with contextlib.suppress(RuntimeError):  # a size that this chip refuses has a capacity of 0
+                    _call(device, "cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
                 self._capacities[device, size] = count.value
             if self._capacities[device, size] >= clusters:
                 return size

@@ -28,9 +28,11 @@ def build(name: str, source: str, headers: Mapping[str, str]) -> bytes:
     cubin = compile_source(name, source, headers)[0]
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(cubin + hashlib.sha256(cubin).digest())
-        os.replace(file.name, path)
+        # Unlike a temporary file, one in a temporary folder gets the usual permissions, so other users can read it.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(cubin + hashlib.sha256(cubin).digest())
+            draft.replace(path)
     return cubin
 
 

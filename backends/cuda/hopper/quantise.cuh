@@ -1,4 +1,5 @@
-// Rotates and quantises a tile of 128 values to the same bits as the reference. Four lanes take a quarter each.
+// Rotates and quantises a tile of 128 values to the same bits as the reference, unless it holds NaN. Four lanes take a
+// quarter each.
 #pragma once
 #include "ptx.cuh"
 

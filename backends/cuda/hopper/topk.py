@@ -3,6 +3,7 @@
 import functools
 import struct
 
+from portable_nsa.errors import InputError
 from portable_nsa.ops import Problem, TopkCall
 
 from . import support, tuning
@@ -42,7 +43,9 @@ def run(units: int, call: TopkCall) -> None:
     scores, lengths, out, tokens, cache_slots, first_token, pass_index = call
     (rows, k), device = out.shape, out.get_device()
     if tokens is None or pass_index is None:
-        stride, width, pass_index, in_passes = scores.stride(0), min(scores.shape[1], _MAX_WIDTH), -1, False
+        stride, width, pass_index, in_passes = scores.stride(0), scores.shape[1], -1, False
+        if width > _MAX_WIDTH:
+            raise InputError(f"scores: expected at most {_MAX_WIDTH} columns, got {width}")
     else:
         stride, width, in_passes = 0, tokens.shape.capacity, tokens.shape.schedule.passes > 1
     params = _PARAMS.pack(
