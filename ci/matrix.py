@@ -80,8 +80,8 @@ def _name(report: Report, listed: Mapping[str, Target]) -> str:
     """The row for a report of plain `portable-nsa conformance`. A card that is not listed gets one of its own."""
     if report.evidence != "hardware":
         return report.evidence
-    device = report.environment.get("device") or "unknown card"
-    return next((name for name, target in listed.items() if target.is_card(device)), device)
+    device, arch = report.environment.get("device") or "", report.environment.get("arch")
+    return next((name for name, target in listed.items() if target.is_card(device, arch)), device or "unknown card")
 
 
 def _vendor(report: Report) -> str:

@@ -63,7 +63,8 @@ def _device(target: Target) -> str:
     if target.card is None:
         return "cpu"
     for index in range(torch.cuda.device_count()):
-        if target.is_card(torch.cuda.get_device_name(index)):
+        card = torch.cuda.get_device_properties(index)
+        if target.is_card(card.name, getattr(card, "gcnArchName", "").partition(":")[0]):
             return f"cuda:{index}"
     raise Absent(f"no {target.card} here")
 

@@ -12,6 +12,7 @@ from portable_nsa.conformance.report import Result
 
 FILE = Path(__file__).with_name("targets.toml")
 _ON_A_CARD = "-m portable_nsa conformance --device {device} --kernels native,auto,all --level full --json {json}"
+_NAMELESS = ("", "AMD Radeon Graphics")  # what ROCm calls a card that is missing from libdrm's table
 _Entry = TypeVar("_Entry")
 
 
@@ -21,13 +22,16 @@ class Target:
     vendor: str
     evidence: str = "hardware"
     card: str | None = None  # a word of the device's name
+    arch: str | None = None  # the card's, by which it is known if its driver has no name for it
     modules: Sequence[str] = ()
     minutes: float = 30
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     commands: Sequence[str] = (_ON_A_CARD,)
 
-    def is_card(self, device_name: str) -> bool:
+    def is_card(self, device_name: str, arch: str | None) -> bool:
         """By whole words, so that a GH200 is not taken for an H200."""
+        if device_name in _NAMELESS:
+            return self.arch is not None and arch == self.arch
         return self.card is not None and self.card.upper() in device_name.upper().replace("-", " ").split()
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,11 +169,21 @@ def test_a_command_that_cannot_run_leaves_a_note_and_the_next_still_runs(run_mat
     assert (row["passed"], row["not run"]) == ("1", "1") and row["note"].endswith("in part: no Triton 3.9")
 
 
-def test_a_cards_target_gets_that_cards_device(run_matrix, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("fields", "names"),
+    [
+        ('card = "H200"', ["NVIDIA GH200", "NVIDIA H200 NVL"]),
+        ('card = "MI355X"\narch = "gfx950"', ["AMD Radeon Graphics"] * 2),
+    ],
+    ids=["by-name", "nameless"],
+)
+def test_a_cards_target_gets_that_cards_device(run_matrix, tmp_path, monkeypatch, fields, names):
+    arches = "gfx1036", "gfx950:sramecc+:xnack-"
+    cards = [SimpleNamespace(name=name, gcnArchName=arch) for name, arch in zip(names, arches, strict=True)]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_name", ["NVIDIA GH200", "NVIDIA H200 NVL"].__getitem__)
-    listed = script(tmp_path, "h200", "print(sys.argv[2]); sys.exit(77)", "{json} {device}", 'card = "H200"')
-    assert run_matrix(listed).rows["h200"]["note"] == "cuda:1"
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    listed = script(tmp_path, "card", "print(sys.argv[2]); sys.exit(77)", "{json} {device}", fields)
+    assert run_matrix(listed).rows["card"]["note"] == "cuda:1"
 
 
 def test_a_command_without_a_verdict_is_an_infrastructure_error(run_matrix, tmp_path):
