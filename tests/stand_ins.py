@@ -62,7 +62,8 @@ def mla_decode_fwd(
 ):
     assert q.shape[1] in (16, 128) and kv_buffer.shape[1:] == (1, 1, 576) and q.is_contiguous() and o.is_contiguous()
     assert max_seqlen_q == 1 and qo_indptr.tolist() == list(range(len(q) + 1)) and (kv_last_page_lens == 1).all()
-    assert torch.equal(num_kv_splits_indptr, qo_indptr * num_kv_splits) and num_kv_splits >= 1
+    assert torch.equal(num_kv_splits_indptr, qo_indptr * num_kv_splits) and 1 <= num_kv_splits < 16
+    assert q.dtype != FP8 or (kv_indptr.diff() > (num_kv_splits - 1) * (128 if q.shape[1] == 16 else 32)).all()
     assert {offsets.dtype for offsets in (qo_indptr, kv_indptr, num_kv_splits_indptr)} == {torch.int32}
     scale = sm_scale if q.dtype == torch.bfloat16 else sm_scale * q_scale.item() * kv_scale.item()
     for token in range(len(q)):

@@ -1,5 +1,7 @@
 """The adapters of aiter and TensorRT-LLM, interpreted around stand-ins. ci/hardware has what touches the real ones."""
 
+import dataclasses
+import functools
 import re
 import sys
 from types import SimpleNamespace
@@ -12,6 +14,8 @@ import portable_nsa as nsa
 from ci.hardware import aiter_cases
 from portable_nsa import UnsupportedError, dispatch, selfcheck, target
 from portable_nsa.conformance import cases
+from portable_nsa.conformance.cases.attend import attends
+from portable_nsa.conformance.spec import Setup, Step
 from portable_nsa.conformance.subject import execute
 
 pytest.importorskip("triton")
@@ -53,6 +57,13 @@ def installed(monkeypatch):
 @pytest.mark.parametrize(("provider", "case"), [(name, case) for name in SERVED for case in SERVED[name].split()])
 def test_the_adapter_keeps_the_contract(installed, provider, case):
     execute(CASES[case], "cpu", provider)
+
+
+@pytest.mark.parametrize(("provider", "latent"), [("aiter", "plain"), ("aiter-fp8", "fp8_raw")])
+def test_a_small_batch_on_a_whole_card_is_split_only_as_aiter_allows(installed, monkeypatch, provider, latent):
+    monkeypatch.setattr(target, "CPU", target.CPU._replace(units=256))
+    check = functools.partial(attends, setup=Setup(topk=2048, latent=latent), step=Step([3000, 100], 1))
+    execute(dataclasses.replace(CASES["attend/real-k"], check=check), "cpu", provider)
 
 
 @pytest.mark.parametrize("provider", ["trtllm", "aiter"])

@@ -48,6 +48,11 @@ def test_without_hip_python_there_is_a_reason(monkeypatch):
     assert "hip-python cannot be imported" in hip.survey().problem
 
 
+def test_bindings_that_break_leave_torchs_facts(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hip", SimpleNamespace(hip=SimpleNamespace(hipGetDeviceCount=lambda: (0, 1))))
+    assert hip.refined(0, MI355X) == MI355X and "hipGetDeviceProperties" in hip.survey().problem
+
+
 def test_a_runtime_without_a_card(monkeypatch):
     bindings = pytest.importorskip("hip").hip
     monkeypatch.setattr(bindings, "hipGetDeviceCount", lambda: (bindings.hipError_t.hipErrorNoDevice, 0))

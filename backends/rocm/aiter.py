@@ -21,7 +21,7 @@ from . import aiter_scores, tuned
 
 _FEW_HEADS = 16  # both cards have kernels for this many heads and for MOST_HEADS, in bf16 and in fp8
 _MOST_TOKENS = 2048  # in one call, so that offsets into its fp32 partial outputs fit 32 bits
-_MOST_SPLITS, _LEAST_SPLIT = 16, 128
+_MOST_SPLITS, _LEAST_SPLIT = 8, 128  # with 16 splits it is reported to return NaN at random on gfx950
 
 
 class Adapter(NamedTuple):
@@ -79,6 +79,8 @@ def attend(decode: Callable[..., Any], units: int, call: AttendCall) -> None:
     rows, width = shared.rows(call).view(-1, 1, 1, shared.NOPE + shared.ROPE), call.picks.shape[1]
     heads = _FEW_HEADS if call.out.shape[1] <= _FEW_HEADS else shared.MOST_HEADS
     unit_scale = None if rows.dtype == torch.bfloat16 else rows.new_ones(1, dtype=torch.float32)
+    # In fp8, aiter allows no more splits than a list has blocks, and only the device knows the lists' lengths.
+    most_splits = min(width // _LEAST_SPLIT, _MOST_SPLITS) if rows.dtype == torch.bfloat16 else 1
     for which in vendor.chunks(call.limit, _MOST_TOKENS):
         q, counts = shared.queries(call, which, heads, rows.dtype), shared.list_slots(call, which)
         starts = torch.nn.functional.pad(counts.clamp(min=1), (1, 0)).cumsum(0, dtype=torch.int32)
@@ -86,7 +88,7 @@ def attend(decode: Callable[..., Any], units: int, call: AttendCall) -> None:
         shared.list_slots(call, which, slots, starts)
         sequences = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
         # Left to aiter, the splits' offsets would come from a cache that can free them under a captured graph.
-        splits = max(1, min(units // len(q), width // _LEAST_SPLIT, _MOST_SPLITS))
+        splits = max(1, min(units // len(q), most_splits))
         decode(
             *(q, rows, out, sequences, starts, slots, torch.ones_like(counts)),
             max_seqlen_q=1,

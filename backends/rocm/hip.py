@@ -17,14 +17,14 @@ class Survey(NamedTuple):
 def survey() -> Survey:
     try:
         from hip import hip
-    except ImportError as error:
+    except Exception as error:
         return Survey((), f"hip-python cannot be imported: {error}")
     try:
         status, count = hip.hipGetDeviceCount()
         if int(status):
             return Survey((), f"HIP answered {status.name}")
         return Survey(tuple(_card(hip, index) for index in range(count)))
-    except RuntimeError as error:  # the bindings load libamdhip64 at their first call
+    except Exception as error:  # libamdhip64 loads at the first call, and may not match these optional bindings
         return Survey((), f"the HIP runtime is unusable: {error}")
 
 
