@@ -1,14 +1,12 @@
 import importlib.metadata
 import os
 import tomllib
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from . import stand_ins  # noqa: F401  before transformers or SGLang is imported
-
-ROOT = Path(__file__).resolve().parents[2]
+from .engines import ROOT, runs  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True, params=[importlib.metadata.version("sglang")])

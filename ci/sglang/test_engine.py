@@ -1,13 +1,7 @@
 """SGLang's whole engine, started with the switch on, generates what transformers does."""
 
 import json
-import os
 import re
-import signal
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -16,70 +10,9 @@ import transformers
 from tests.small_models import ARCHITECTURES
 
 from .checkpoint import CONTEXT, NEW_TOKENS, verify_steps
-from .conftest import ROOT
-from .stand_ins import IS_OLD
+from .engines import LAUNCHES, REFUSED
 
-EAGLE = {
-    "speculative_algorithm": "EAGLE",
-    "speculative_num_steps": 3,
-    "speculative_eagle_topk": 1,
-    "speculative_num_draft_tokens": 4,
-}
-FP8, EAGER = {"kv_cache_dtype": "fp8_e4m3"}, {"disable_cuda_graph": True}
-RAW_FP8 = FP8 | {"dsa_prefill_backend": "trtllm", "dsa_decode_backend": "trtllm"}  # SGLang's choice on a B200
-# DP attention in 0.5.17 needs pinned memory, and so a GPU.
-TWO_RANKS = {"tp_size": 2} if IS_OLD else {"tp_size": 2, "attn_dp_size": 2}
-CPU_LAUNCHES = {"glm-eagle-fp8-two-ranks": EAGLE | FP8 | TWO_RANKS, "deepseek-mixed": {"enable_mixed_chunk": True}}
-GPU_LAUNCHES = {
-    "deepseek-eagle-graphs": EAGLE,
-    "deepseek-eagle-eager": EAGLE | EAGER,
-    "glm-eagle-fp8-graphs": EAGLE | FP8,
-    "glm-eagle-fp8-eager": EAGLE | FP8 | EAGER,
-    "glm-raw-fp8-graphs": RAW_FP8,
-}
-LAUNCHES = GPU_LAUNCHES if torch.cuda.is_available() else CPU_LAUNCHES
-REFUSED = {"deepseek-refused": {"enable_torch_compile": True}}
 TIMEOUT = 900  # seconds
-
-
-class Run(NamedTuple):
-    status: int
-    log: str
-    rounds: list
-    expected: dict
-
-
-@pytest.fixture(scope="module")
-def runs(request, checkpoints, installed, tmp_path_factory):
-    """Starts the selected launches, as many at once as the cores allow."""
-    folder, launches = tmp_path_factory.mktemp("runs"), LAUNCHES | REFUSED
-    paths = [str(installed), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PORTABLE_NSA": "1", "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
-
-    engines = []
-
-    def run(name):
-        model, log, result = checkpoints / name.partition("-")[0], folder / f"{name}.log", folder / f"{name}.json"
-        command = [sys.executable, "-m", "ci.sglang.serve", model, result, json.dumps(launches[name])]
-        cores = {
-            "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * launches[name].get("tp_size", 1))
-        }  # not a NUMA node each
-        with log.open("w") as output:
-            engine = subprocess.Popen(
-                command, cwd=ROOT, env=environment | cores, stdout=output, stderr=output, process_group=0
-            )
-        engines.append(engine)
-        status = engine.wait()
-        rounds = json.loads(result.read_text()) if result.exists() else []
-        return Run(status, log.read_text(), rounds, json.loads((model / "expected.json").read_text()))
-
-    selected = {item.callspec.params.get("name") for item in request.session.items if hasattr(item, "callspec")}
-    pool = ThreadPoolExecutor(os.cpu_count())
-    yield {name: pool.submit(run, name) for name in launches if name in selected}
-    pool.shutdown(wait=False, cancel_futures=True)
-    for engine in engines:
-        if engine.poll() is None:
-            os.killpg(engine.pid, signal.SIGKILL)
 
 
 def finished(runs, name):
@@ -136,7 +69,7 @@ def test_an_unsupported_option_stops_start_up_before_the_weights_load(runs, name
 @pytest.mark.parametrize("model", ARCHITECTURES)
 def test_a_wrong_selection_would_change_the_tokens(checkpoints, model):
     """The tests above could fail: here the indexer's RoPE pairs the wrong values, as the other architecture's does."""
-    architecture = getattr(transformers, f"{ARCHITECTURES[model]}ForCausalLM")  # 0.5.17 takes over the Auto classes
+    architecture = getattr(transformers, f"{ARCHITECTURES[model]}ForCausalLM")  # SGLang takes over the Auto classes
     wrong = architecture.from_pretrained(checkpoints / model, dtype=torch.float32).requires_grad_(False)
     order = torch.cat([torch.arange(64).view(32, 2).T.flatten(), torch.arange(64, 128)])
     for indexer in filter(None, (layer.self_attn.indexer for layer in wrong.model.layers)):
