@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,16 +18,27 @@ from .target import Target
 from .tokens import Schedule, Shape, Tokens
 
 ATTENTION_TOLERANCE, FP8_ATTENTION_TOLERANCE, SCORE_TOLERANCE = 1e-2, 5e-2, 1e-3
-BY_MODEL = ("store", "score", "attend")  # the operations that are compiled for a model's sizes
+BY_MODEL = ("store", "score", "attend", "commit")  # the operations that are compiled for a model's sizes
 
 _ANY_MODEL = Config(heads=8, index_heads=32, scale=0.0625)
 _MOST_PICKS = 2048
 _WORKSPACE_BYTES = 64 << 20
 _VOCABULARY = 9000  # long enough for the path that real vocabularies take
-_PREFILL_TOKENS = 32
+_FEW_PICKS = 200  # too few for a library to split, and several steps of a kernel's loop
+_REQUESTS = 3
 _PARENTS = [-1, 0, 0, 2]
 # Latent format, index format and page size. The last is for kernels that read unshuffled keys only in pages of one.
 _LAYOUTS = (("fp8", "fp8", 64), ("plain", "plain", 64), ("fp8_raw", "fp8_preshuffled", 64), ("fp8", "fp8", 1))
+
+
+class _Kind(NamedTuple):
+    """Of a step. Each kind may launch a kernel that was compiled apart from the others'."""
+
+    new: int  # tokens of each request
+    trees: bool = False
+
+
+_CHAINS, _TREES = _Kind(len(_PARENTS)), _Kind(len(_PARENTS), trees=True)
 
 
 class _Wrong(Exception):
@@ -49,6 +60,8 @@ def failure(operation: str, kernel: Kernel, target: Target, config: Config, devi
                 _CHECKS[operation](step, kernel)
     except _Wrong as wrong:
         return str(wrong)
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel's, so it must not be remembered as one
     except Exception as error:  # compilers and vendor libraries fail in many ways, and each is reported
         return f"{type(error).__name__}: {error}"
     return None
@@ -75,13 +88,13 @@ class _Step:
     """Two requests' `new` tokens, one past top-k and one short of it, and a padding request, over a full cache."""
 
     def __init__(
-        self, config: Config, target: Target, device: torch.device, layout: tuple[str, str, int], new: int, trees: bool
+        self, config: Config, target: Target, device: torch.device, layout: tuple[str, str, int], kind: _Kind
     ) -> None:
         self.config, self.device, self.reference = config, device, provider.load(target)
         self._generator = torch.Generator().manual_seed(0)
-        latent_format, index_format, page = layout
-        width, requests = -(-(config.topk + 400) // page), 3
-        self.new, self.count = new, requests * new
+        (latent_format, index_format, page), (new, trees) = layout, kind
+        width, requests = -(-(config.topk + 400) // page), _REQUESTS
+        self.kind, self.count = kind, requests * new
         stored: dict[str, Any] = {"page_size": page, "latent_format": latent_format, "index_format": index_format}
         stored["hadamard"] = config.index_dim.bit_count() == 1
         self.cache = Cache.allocate(config, width, fp8=target.fp8, device=device, **stored)
@@ -115,20 +128,29 @@ class _Step:
         return Cache.wrap(self.config, latent, index, **self._stored)
 
 
+def _kinds(operation: str, target: Target) -> tuple[_Kind, ...]:
+    return {
+        "store": (_CHAINS,),
+        "score": (_CHAINS, _TREES, _Kind(1), _Kind(2), _Kind(32)),  # a request's tokens size its matrix product
+        "topk": (_CHAINS, _TREES, _Kind(target.units // _REQUESTS + 1)),  # the last has more rows than units
+        "commit": (_TREES,),
+    }.get(operation, (_CHAINS, _TREES))
+
+
 def _steps(operation: str, kernel: Kernel, target: Target, config: Config, device: torch.device) -> Iterator[_Step]:
-    taken = 0
+    """The first kind of step in each layout that the kernel takes, and each other kind in one."""
+    kinds, taken = _kinds(operation, target), []
     for layout in _LAYOUTS if operation in BY_MODEL else _LAYOUTS[:1]:
-        if layout[2] == 1 and taken == len(_LAYOUTS) - 1:
+        if layout[2] == 1 and taken.count(kinds[0]) == len(_LAYOUTS) - 1:
             return
-        try:
-            step = _Step(config, target, device, layout, len(_PARENTS), trees=operation in ("plan", "commit"))
-        except InputError:
-            continue  # the model's sizes rule this format out
-        if not kernel.objections(step.problem):
-            taken += 1
-            yield step.fill()
-            if operation == "score" and taken == 1:  # a prefill may have a kernel of its own
-                yield _Step(config, target, device, layout, _PREFILL_TOKENS, trees=False).fill()
+        for kind in (kinds[0], *(kind for kind in kinds[1:] if kind not in taken)):
+            try:
+                step = _Step(config, target, device, layout, kind)
+            except InputError:
+                break  # the model's sizes rule this format out
+            if not kernel.objections(step.problem):
+                taken.append(kind)
+                yield step.fill()
 
 
 def _same(what: str, got: Tensor, expected: Tensor) -> None:
@@ -168,13 +190,13 @@ def _store(step: _Step, kernel: Kernel) -> None:
 
 
 def _commit(step: _Step, kernel: Kernel) -> None:
-    path = torch.tensor([[0, 2, 3, -1]] * 3, dtype=torch.int32, device=step.device)
+    path = torch.tensor([[0, 2, 3, -1]] * _REQUESTS, dtype=torch.int32, device=step.device)
     _same_cache(step, kernel, "commit", CommitCall(step.tokens, step.cache, path))
 
 
 def _score(step: _Step, kernel: Kernel) -> None:
     """The reference picks from the kernel's scores. What it picks must be the best by its own scores."""
-    config, scored = step.config, slice(step.new)
+    config, scored = step.config, slice(step.kind.new)
     queries = step.normal(step.count, config.index_heads, config.index_dim)
     weights = step.normal(step.count, config.index_heads, dtype=torch.float32)
     call = ScoreCall(step.tokens, step.cache, queries, weights, step.unwritten(step.count, config.topk))
@@ -192,44 +214,64 @@ def _score(step: _Step, kernel: Kernel) -> None:
 
 def _topk(step: _Step, kernel: Kernel) -> None:
     tokens, k = step.tokens, step.config.topk
-    lengths = torch.tensor([9 * k, k + 1, k // 2, 0], dtype=torch.int32, device=step.device)
-    scores = step.normal(len(lengths), 9 * k).float()  # bf16 values, so that some are tied at the cut
-    scores[:, ::97] = torch.nan
-    _same_outputs(step, kernel, "topk", TopkCall(scores, lengths, step.unwritten(len(lengths), k)), "out")
-    if not kernel.objections(step.problem._replace(packed=True)):
-        packed, out = step.normal(tokens.shape.schedule.scratch).float(), step.unwritten(step.count, k)
-        call = TopkCall(packed, tokens.visible, out, tokens, step.cache.num_slots, 0, 0)
-        _same_outputs(step, kernel, "topk", call, "out")
+    if step.kind == _CHAINS:
+        lengths = torch.tensor([9 * k, k + 1, k // 2, 0], dtype=torch.int32, device=step.device)
+        scores = step.normal(len(lengths), 9 * k).float()  # bf16 values, so that some are tied at the cut
+        scores[:, ::97] = torch.nan
+        _same_outputs(step, kernel, "topk", TopkCall(scores, lengths, step.unwritten(len(lengths), k)), "out")
+    packed = not kernel.objections(step.problem._replace(packed=True))
+    scores = step.normal(*((tokens.shape.schedule.scratch,) if packed else (step.count, tokens.shape.capacity))).float()
+    call = TopkCall(scores, tokens.visible, step.unwritten(step.count, k), tokens, step.cache.num_slots)
+    _same_outputs(step, kernel, "topk", call._replace(pass_index=0 if packed else None), "out")
 
 
 def _attend(step: _Step, kernel: Kernel) -> None:
+    """With its picks split among programs, as in a small batch, and then whole, as in a large one."""
     config, layout = step.config, step.cache._layout
     q = step.normal(step.count, config.heads, config.latent_dim + config.rope_dim)
     q = rounded_to_fp8(q, layout.fp8) if kernel.rounds_queries else q
     picks = step.normal(step.count, config.topk + 300, dtype=torch.float32).argsort()[:, : config.topk].int()
-    out = q.new_full((step.count, config.heads, config.latent_dim), torch.nan)
     nope, rope = q.split([config.latent_dim, config.rope_dim], 2)
-    call = AttendCall(step.tokens, step.cache, step.count, nope, rope, picks, config.scale, None, out, None, False)
+    sink = lse = None
+    if step.kind.trees and not kernel.objections(step.problem._replace(sink=True, lse=True)):
+        sink = 6 + step.normal(config.heads, dtype=torch.float32)  # near the lse, so that it matters
+        lse = sink.new_empty(q.shape[:2])
+    out = q.new_empty(nope.shape)
+    call = AttendCall(step.tokens, step.cache, step.count, nope, rope, picks, config.scale, sink, out, lse, False)
+    _close_attention(step, kernel, call)
+    invariant = not kernel.objections(step.problem._replace(batch_invariant=True))
+    _close_attention(step, kernel, call._replace(picks=picks[:, :_FEW_PICKS], batch_invariant=invariant))
+
+
+def _close_attention(step: _Step, kernel: Kernel, call: AttendCall) -> None:
+    expected = call._replace(out=call.out.fill_(torch.nan).float())
+    if call.lse is not None:
+        expected = expected._replace(lse=call.lse.fill_(torch.nan).clone())
     kernel.run(call)
-    expected = torch.empty_like(out, dtype=torch.float32)
-    step.reference["attend"].run(call._replace(out=expected))
-    errors, sizes = ((values.flatten(1).norm(dim=1)) for values in (out - expected, expected))
+    step.reference["attend"].run(expected)
+    errors, sizes = (values.flatten(1).norm(dim=1) for values in (call.out - expected.out, expected.out))
     tolerance = FP8_ATTENTION_TOLERANCE if kernel.rounds_queries else ATTENTION_TOLERANCE
+    rows = f"over '{step.cache._layout.latent_format}' rows"
     if (wrong := ~(errors <= tolerance * sizes)).any():
-        error = float((errors / sizes)[wrong][0])
-        raise _Wrong(f"over '{layout.latent_format}' rows its relative error is {error:.3g}; the limit is {tolerance}")
+        raise _Wrong(f"{rows} its relative error is {float((errors / sizes)[wrong][0]):.3g}; the limit is {tolerance}")
+    if call.lse is not None and expected.lse is not None and not call.lse.allclose(expected.lse, 0, tolerance):
+        raise _Wrong(f"{rows} its lse is more than {tolerance} from the reference's")
 
 
 def _accept(step: _Step, kernel: Kernel) -> None:
-    """One greedy request, one sampled, and one sampled under top-k and top-p."""
-    logits = 4 * step.normal(3, len(_PARENTS), _VOCABULARY, dtype=torch.float32)
+    """One greedy request, one sampled, and one sampled under top-k and top-p. Then all three greedy."""
+    logits = 4 * step.normal(_REQUESTS, len(_PARENTS), _VOCABULARY, dtype=torch.float32)
     drafts = logits.argmax(2).roll(1, 1)
+    if step.kind.trees:
+        drafts[:, 1:3] = drafts[:, 1:3].flip(1)  # so that the root's second child is the likely one
+    planned = (step.tokens.parents, step.tokens.slots) if step.kind.trees else (None, None)
     uniforms = step.normal(*drafts.shape, dtype=torch.float32).sigmoid() / 2
     temperature, top_p = torch.tensor([[0, 1, 0.7], [1, 1, 0.9]], dtype=torch.float32, device=step.device)
-    sampling = temperature, torch.tensor([0, 0, 50], device=step.device), top_p, None, uniforms
-    tokens, counts, path = (step.unwritten(*shape).long() for shape in (drafts.shape, (3,), drafts.shape))
-    call = AcceptCall(drafts, logits, None, None, *sampling, None, len(_PARENTS), tokens, counts, path)
-    _same_outputs(step, kernel, "accept", call, "tokens", "counts", "path")
+    mixed = temperature, torch.tensor([0, 0, 50], device=step.device), top_p, None, uniforms
+    for sampling in (mixed, (0.0, 0, 1.0, None, None)):
+        tokens, counts, path = (step.unwritten(*shape).long() for shape in (drafts.shape, (_REQUESTS,), drafts.shape))
+        call = AcceptCall(drafts, logits, *planned, *sampling, None, len(_PARENTS), tokens, counts, path)
+        _same_outputs(step, kernel, "accept", call, "tokens", "counts", "path")
 
 
 _CHECKS: dict[str, Callable[[_Step, Kernel], None]] = {

@@ -6,17 +6,20 @@ The GPU is the CPU under another name, and its providers are the reference with 
 import dataclasses
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
+from test_torch_modes import MODES
 
 import portable_nsa as nsa
 from portable_nsa import dispatch, selfcheck, target
-from portable_nsa.ops import OPERATIONS, Kernel
+from portable_nsa.ops import OPERATIONS, Kernel, Problem
 from portable_nsa.reference import provider as reference
 
 CONFIG = nsa.Config(heads=2, index_heads=4, scale=0.0625, topk=64, latent_dim=128)
 RIGHT = reference.load(target.CPU)
+CARD = target.Target("rocm", "gfx950", 40, 64 << 10)
 
 
 def after(operation, spoil):
@@ -27,16 +30,34 @@ def after(operation, spoil):
     return run
 
 
-def reversed_heads(call):
-    return RIGHT["score"].run(call._replace(weights=call.weights.flip(1)))
+def spoilt(operation, when, **changes):
+    """Right, except that a call for which `when` holds has its fields changed."""
+
+    def run(call):
+        changed = {name: change(getattr(call, name)) for name, change in changes.items() if when(call)}
+        return RIGHT[operation].run(call._replace(**changed))
+
+    return run
 
 
-def wrong_in_prefill(call):
-    return reversed_heads(call) if call.num_tokens > 16 else RIGHT["score"].run(call)
+def reversed_heads(when):
+    return spoilt("score", when, weights=lambda weights: weights.flip(1))
 
 
-def wrong_over_raw_rows(call):
-    RIGHT["attend"].run(call._replace(scale=call.scale * 2) if call.cache._layout.latent_format == "fp8_raw" else call)
+def doubled_scale(when):
+    return spoilt("attend", when, scale=lambda scale: 2 * scale)
+
+
+def shortened_rows(when):
+    return spoilt("topk", when, lengths=lambda lengths: lengths // 2)
+
+
+def has_raw_rows(call):
+    return call.cache._layout.latent_format == "fp8_raw"
+
+
+def has_trees(call):
+    return call.tokens is not None and call.tokens.shape.trees
 
 
 def does_not_compile(call):
@@ -46,15 +67,29 @@ def does_not_compile(call):
 FAULTS = {
     "slots-off-by-one": ("plan", after("plan", lambda call: call.tokens.slots.add_(1)), "slots differ"),
     "no-index-keys": ("store", lambda call: RIGHT["store"].run(call._replace(index_k=None)), "a cache of"),
-    "reversed-heads": ("score", reversed_heads, "pick other positions"),
-    "wrong-in-prefill": ("score", wrong_in_prefill, "pick other positions"),
+    "reversed-heads": ("score", reversed_heads(lambda call: True), "pick other positions"),
     "last-pick-lost": ("topk", after("topk", lambda call: call.out[:, -1].fill_(-1)), "out differ"),
     "two-percent": ("attend", after("attend", lambda call: call.out.mul_(1.02)), "relative error is 0.0"),
     "writes-nothing": ("attend", lambda call: None, "relative error is nan"),
-    "wrong-over-raw-rows": ("attend", wrong_over_raw_rows, "over 'fp8_raw' rows"),
     "does-not-compile": ("attend", does_not_compile, "RuntimeError: no such instruction"),
     "always-greedy": ("accept", lambda call: RIGHT["accept"].run(call._replace(uniforms=None)), "tokens differ"),
     "moves-nothing": ("commit", lambda call: None, "a cache of"),
+    # Each of these stands for a kernel that is compiled apart from the others of its operation.
+    "plan-of-chains": ("plan", spoilt("plan", lambda call: call.parents is None, skipped=lambda _: 1), "differ"),
+    "score-of-decode": ("score", reversed_heads(lambda call: call.tokens.shape.schedule.group == 1), "pick other"),
+    "score-of-pairs": ("score", reversed_heads(lambda call: call.tokens.shape.schedule.group == 2), "pick other"),
+    "score-of-prefill": ("score", reversed_heads(lambda call: call.num_tokens > 16), "pick other"),
+    "score-of-trees": ("score", reversed_heads(has_trees), "pick other"),
+    "topk-of-many-rows": ("topk", shortened_rows(lambda call: len(call.out) > CARD.units), "out differ"),
+    "topk-of-trees": ("topk", shortened_rows(has_trees), "out differ"),
+    "attend-of-raw-rows": ("attend", doubled_scale(has_raw_rows), "over 'fp8_raw' rows"),
+    "attend-unsplit": ("attend", doubled_scale(lambda call: call.batch_invariant), "relative error"),
+    "attend-of-trees": ("attend", doubled_scale(has_trees), "relative error"),
+    "attend-without-sink": ("attend", spoilt("attend", lambda call: True, sink=lambda _: None), "relative error"),
+    "attend-without-lse": ("attend", spoilt("attend", lambda call: True, lse=lambda _: None), "its lse"),
+    "accept-greedy": ("accept", spoilt("accept", lambda call: call.uniforms is None, logits=torch.neg), "differ"),
+    "accept-as-chains": ("accept", spoilt("accept", lambda call: True, parents=lambda _: None), "differ"),
+    "commit-of-raw-rows": ("commit", spoilt("commit", has_raw_rows, path=torch.zeros_like), "'fp8_raw' rows"),
 }
 
 
@@ -105,7 +140,7 @@ def test_a_right_provider_is_checked_once_at_set_up_and_never_in_a_step(tuned, m
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_catches(fault):
     operation, run, symptom = FAULTS[fault]
-    assert symptom in selfcheck.failure(operation, Kernel(run), target.CPU, CONFIG, torch.device("cpu"))
+    assert symptom in selfcheck.failure(operation, Kernel(run), CARD, CONFIG, torch.device("cpu"))
 
 
 def test_a_wrong_provider_steps_aside_from_that_operation_with_a_warning(tuned):
@@ -123,6 +158,36 @@ def test_a_call_without_set_up_is_checked_too(tuned):
     tuned["topk"] = Kernel(FAULTS["last-pick-lost"][1])
     with pytest.warns(RuntimeWarning, match="steps aside from 'topk'"):
         assert nsa.topk(torch.arange(5.0)[None], [5], 2).tolist() == [[3, 4]]
+
+
+def test_a_first_call_under_graph_capture_is_refused_unless_it_was_set_up(tuned, monkeypatch):
+    def choose(operation):
+        with monkeypatch.context() as patch:
+            patch.setattr(dispatch.arguments, "resolve_device", lambda _: torch.device("cuda"))
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            return dispatch.choose(operation, dispatch.normalise("auto"), Problem(target.CPU))[0]
+
+    with pytest.raises(nsa.UnsupportedError, match=r"self-check of 'accept'.*before the capture"):
+        choose("accept")
+    nsa.SparseAttention(CONFIG)
+    assert choose("accept") == choose("topk") == "tuned"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_full_card_is_not_held_against_a_provider(tuned):
+    tuned["attend"] = Kernel(mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        nsa.SparseAttention(CONFIG)
+    tuned["attend"] = RIGHT["attend"]
+    assert "attend: tuned" in step(nsa.SparseAttention(CONFIG))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_engines_settings_of_torch_fail_no_check(mode):
+    device = torch.device("cpu")
+    with MODES[mode](device):
+        failures = {name: selfcheck.failure(name, RIGHT[name], target.CPU, CONFIG, device) for name in OPERATIONS}
+    assert failures == dict.fromkeys(OPERATIONS)
 
 
 def test_the_variable_turns_it_off(tuned, monkeypatch):
