@@ -26,12 +26,22 @@ def describe(value: object) -> str:
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """`value` as an int in `low..high`. Tensors are refused, since reading one could wait for the device."""
-    if not isinstance(value, bool | Tensor) and hasattr(value, "__index__"):
+    if type(value) is int or _is_index(value):
         number = operator.index(value)
         if number >= low and (high is None or number <= high):
             return number
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise InputError(f"{name}: expected an integer {bounds}, got {describe(value)}")
+
+
+def _is_index(value: Any) -> bool:
+    if isinstance(value, bool | Tensor):
+        return False
+    try:
+        operator.index(value)  # every NumPy array has `__index__`, and most refuse it
+    except TypeError:
+        return False
+    return True
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -44,9 +54,11 @@ def instance(name: str, value: object, kind: type) -> None:
         raise InputError(f"{name}: expected a {kind.__name__}, got {describe(value)}")
 
 
-def integers(name: str, value: Integers, *, ranks: Collection[int] = (1,), length: int | None = None) -> Tensor:
+def integers(
+    name: str, value: Integers, *, ranks: Collection[int] = (1,), length: int | None = None, columns: int | None = None
+) -> Tensor:
     """`value` as an integer tensor. A tensor is passed through, so later changes to it are seen."""
-    tensor = value if isinstance(value, Tensor) else _host_integers(value)
+    tensor = value if isinstance(value, Tensor) else host_tensor(value, None, columns)
     if tensor is None or tensor.dtype not in INTEGER_DTYPES or tensor.dim() not in ranks:
         dims = " or ".join(f"{rank}-D" for rank in ranks)
         raise InputError(f"{name}: expected {dims} int32 or int64 values, got {describe(value)}")
@@ -55,15 +67,27 @@ def integers(name: str, value: Integers, *, ranks: Collection[int] = (1,), lengt
     return tensor
 
 
-def _host_integers(value: Any) -> Tensor | None:
-    items = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(items, Sequence) and any(isinstance(item, Tensor) and not item.is_cpu for item in items):
-        return None
+def host_tensor(value: Any, dtype: torch.dtype | None, columns: int | None = None) -> Tensor | None:
+    """A copy of numbers on the host, or None if `value` is anything else. `[]` stands for no rows of `columns`."""
     try:
-        tensor = torch.tensor(items, device="cpu")
+        tensor = torch.tensor(_plain(value), dtype=dtype, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError):
         return None
-    return tensor if tensor.numel() else tensor.long()
+    if tensor.numel():
+        return tensor
+    shape = getattr(value, "shape", tensor.shape)  # an empty list has lost an array's other sizes
+    return tensor.to(dtype or torch.int64).view((0, columns) if columns and shape == (0,) else shape)
+
+
+def _plain(value: Any) -> Any:
+    """Nested lists of Python's own numbers."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        raise TypeError("reading it would wait for the device")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [item if type(item) in (int, float) else _plain(item) for item in value]
+    return value
 
 
 def tensor(

@@ -155,6 +155,7 @@ class SparseAttention:
         path = arguments.tensor("result.path", result.path, shape, arguments.INTEGER_DTYPES, self.device)
         if path.shape[0] < plan._batch.num_requests:
             raise InputError(f"result: expected the plan's {plan._batch.num_requests} requests, got {path.shape[0]}")
+        plan._batch._refuse_whole_step("result", path.numel(), tokens.shape.max_tokens)
         kernel = self._kernel("commit", self._base._replace(plan=tokens.shape, cache=cache._layout))
         if path.numel() and tokens.shape.max_tokens:
             with current(self.device):
@@ -246,7 +247,7 @@ class SparseAttention:
 
         def run() -> None:
             if not call.num_tokens:
-                call.out.fill_(-1)
+                _fill(call.out, -1)
                 return
             for scores in score.run(call):
                 pick.run(scores)
@@ -261,7 +262,7 @@ class SparseAttention:
             if call.limit and width:
                 kernel.run(call)
                 return
-            call.out.zero_()
+            _fill(call.out, 0)
             if call.lse is not None:
                 call.lse.fill_(-torch.inf)
 
@@ -287,7 +288,8 @@ def topk(scores: Tensor, lengths: arguments.Integers, k: int, *, kernels: dispat
             return out.fill_(-1)
         if counts.dtype != torch.int32:
             counts = counts.clamp(0, width).int()
-        scores = scores.detach().float() if scores.stride(1) == 1 else scores.detach().float().contiguous()
+        scores = scores.detach().float()  # a cast may reorder the strides
+        scores = scores if scores.stride(1) == 1 else scores.contiguous()
         kernel.run(TopkCall(scores, arguments.on_device("lengths", counts, device).contiguous(), out))
         return out
 
@@ -301,7 +303,15 @@ def _first(value: Any, rows: int) -> Any:
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
     """The result in the caller's `out`, which a kernel wrote directly unless its strides were unusual."""
-    return result if out is None or out is result else out.copy_(result)
+    if out is None or out is result:
+        return result
+    with torch.inference_mode():
+        return out.copy_(result)
+
+
+def _fill(out: Tensor, value: int) -> None:
+    with torch.inference_mode():  # as a kernel does, write whatever autograd knows of the tensor
+        out.fill_(value)
 
 
 def _attention_result(call: AttendCall, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:

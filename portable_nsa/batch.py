@@ -158,6 +158,13 @@ class Batch:
         whole = isinstance(new, int) and not self._skipped and self.num_tokens == new * self.num_requests
         return new if whole and isinstance(new, int) else None
 
+    def _refuse_whole_step(self, name: str, rows: int, max_tokens: int) -> None:
+        """Rows past a batch's are padding, so the last half would take the first half's rows for its own."""
+        if rows > max_tokens and rows == self._first_token + self.num_tokens and self.num_tokens:
+            raise InputError(
+                f"{name}: expected the rows of this half's own {self.num_requests} requests, got the whole step's"
+            )
+
     def _host_new_lens(self) -> list[int]:
         new = self._new_lens
         return [new] * self.num_requests if isinstance(new, int) else new.tolist()
@@ -186,7 +193,7 @@ def tree_parents(parents: Integers, requests: int, nodes: int, device: torch.dev
     """`parents` as [requests, nodes] on `device`. Values on the host are checked here, others by the kernels."""
     if nodes > MAX_TREE_NODES:
         raise InputError(f"parents: expected a tree of at most {MAX_TREE_NODES} nodes, got {nodes}")
-    tree = arguments.integers("parents", parents, ranks=(1, 2))
+    tree = arguments.integers("parents", parents, ranks=(1, 2), columns=nodes)
     if tree.shape not in ((nodes,), (requests, nodes)):
         raise InputError(f"parents: expected shape [{nodes}] or [{requests}, {nodes}], got {list(tree.shape)}")
     if tree.is_cpu:

@@ -1,7 +1,7 @@
 """One layer's paged latent rows and index keys."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,6 +61,8 @@ class Cache:
         views = [view for view in (self._latent, self._index) if view is not None]
         if not views:
             raise InputError("latent, index: expected at least one tensor, got None for both")
+        _check_distinct("latent", self._latent)
+        _check_distinct("index", self._index)
         if views[0].device != views[-1].device:
             raise InputError(f"index: expected a tensor on {views[0].device}, like latent, got {views[-1].device}")
         self.device = views[0].device
@@ -82,6 +84,21 @@ class Cache:
             self._latent is None or self._latent.is_contiguous(),
             tuple(name for name, pages in (("latent", self._latent), ("index", self._index)) if _is_far(pages)),
         )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("latent", "index") and getattr(self, name, value) is not value:
+            raise AttributeError(f"{name}: a cache's tensors are fixed. Copy into this one, or wrap the other")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments, since pickle would part the kernels' views from `latent` and `index`."""
+        layout = self._layout
+        state = {name: getattr(self, name) for name in ("config", "latent", "index", "page_size")}
+        state.update(latent_format=layout.latent_format or "plain", index_format=layout.index_format or "plain")
+        return state | {"hadamard": layout.hadamard, "fp8": layout.fp8, "dtype": layout.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Cache.__init__(self, **state)
 
     def __repr__(self) -> str:
         layout = self._layout
@@ -169,7 +186,8 @@ class Cache:
         for field in self._fields():
             place = field.shape[2]
             read, write = ((s // self.page_size, s % self.page_size // place, s % place) for s in (src, dst))
-            field[write] = field[read]
+            with torch.inference_mode():  # the tensors may have been made in it
+                field[write] = field[read]
 
     def _device_slots(self, name: str, slots: Tensor) -> Tensor:
         if slots.is_cpu and (last := int(slots.max())) >= self.num_slots:
@@ -275,6 +293,17 @@ def _rows_as_pages(name: str, values: Tensor, page_size: int, width: int, format
         f"{name}: expected [pages, {page_size}, {width}] or [pages * {page_size}, {width}] with contiguous rows "
         f"for format '{format_name}', got shape {list(values.shape)} with strides {list(values.stride())}"
     )
+
+
+def _check_distinct(name: str, pages: Tensor | None) -> None:
+    """Refuses a view, such as an expanded one, in which storing one slot would overwrite another."""
+    if pages is None:
+        return
+    span = 1
+    for stride, size in sorted(zip(pages.stride(), pages.shape, strict=True)):
+        if size > 1 and stride < span:
+            raise InputError(f"{name}: expected slots that do not overlap, got strides {list(pages.stride())}")
+        span += max(size - 1, 0) * stride
 
 
 def _with_aligned_scales(name: str, pages: Tensor) -> Tensor:

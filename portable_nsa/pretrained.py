@@ -10,6 +10,9 @@ from typing import Any
 from . import arguments
 from .errors import InputError
 
+_MOST_BYTES = 64 << 20  # far more than any config.json, and less than a file of weights
+_LARGEST = 1 << 24  # of any size or factor
+
 
 def geometry(source: Any) -> dict[str, Any]:
     """The arguments of `Config` for the whole model."""
@@ -31,7 +34,7 @@ def geometry(source: Any) -> dict[str, Any]:
 
 def _settings(source: Any) -> Mapping[str, Any]:
     if isinstance(source, str | os.PathLike):
-        return _read(Path(source).expanduser())
+        return _read(Path(os.path.expanduser(source)))
     settings = source.to_dict() if hasattr(source, "to_dict") else source
     if not isinstance(settings, Mapping):
         raise InputError(
@@ -44,7 +47,11 @@ def _read(path: Path) -> Mapping[str, Any]:
     try:
         if path.is_dir():
             path /= "config.json"
-        settings = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16 itself
+        with path.open("rb") as file:
+            text = file.read(_MOST_BYTES)
+        if len(text) == _MOST_BYTES:
+            raise ValueError(f"it is too large for a config.json, at {_MOST_BYTES >> 20} MiB or more")
+        settings = json.loads(text)  # given bytes, json detects a BOM and UTF-16 itself
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -68,7 +75,8 @@ def _count(model: Mapping[str, Any], key: str, least: int = 1) -> int:
     if key not in model:
         raise InputError(f"{key}: missing from the model's config")
     value = model[key]
-    return arguments.integer(key, int(value) if isinstance(value, float) and value.is_integer() else value, least)
+    number = int(value) if isinstance(value, float) and value.is_integer() else value
+    return arguments.integer(key, number, least, _LARGEST)
 
 
 def _yarn_gain(model: Mapping[str, Any]) -> float:
@@ -84,6 +92,8 @@ def _yarn_gain(model: Mapping[str, Any]) -> float:
         raise InputError(f"{key}.rope_type: missing, though mscale_all_dim is set. Set it to 'yarn' or 'default'")
     for field in ("factor", "mscale_all_dim"):
         value = rope.get(field)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise InputError(f"{key}.{field}: expected a positive number, got {arguments.describe(value)}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= _LARGEST:
+            raise InputError(
+                f"{key}.{field}: expected a positive number up to {_LARGEST}, got {arguments.describe(value)}"
+            )
     return 1.0 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1.0))

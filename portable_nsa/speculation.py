@@ -108,7 +108,7 @@ def accept(
 
 
 def _drafts(draft_tokens: Integers, logits: Tensor) -> Tensor:
-    drafts = arguments.integers("draft_tokens", draft_tokens, ranks=(2,))
+    drafts = arguments.integers("draft_tokens", draft_tokens, ranks=(2,), columns=logits.shape[1])
     if drafts.shape != logits.shape[:2]:
         raise InputError(
             f"draft_tokens: expected shape {list(logits.shape[:2])}, like target_logits, got {list(drafts.shape)}"
@@ -133,6 +133,7 @@ def _structure(plan: Plan | None, parents: Integers | None, logits: Tensor) -> t
         raise InputError(f"plan: expected a verify batch of {nodes} tokens a request, like draft_tokens, got {got}")
     if batch.num_tokens > requests * nodes:
         raise InputError(f"draft_tokens: expected the plan's {batch.num_requests} requests, got {requests}")
+    batch._refuse_whole_step("draft_tokens", requests * nodes, tokens.shape.max_tokens)
     return tokens.parents if tokens.shape.trees else None, tokens.slots
 
 
@@ -149,14 +150,16 @@ def _draft_probs(draft_probs: Tensor, tree: Tensor | None, logits: Tensor) -> Te
 def _stop_tokens(stop_tokens: Any, logits: Tensor) -> Tensor | None:
     if isinstance(stop_tokens, Set):
         stop_tokens = list(stop_tokens)
-    if isinstance(stop_tokens, numbers.Integral):
-        stop_tokens = [stop_tokens]
-    stops = arguments.integers("stop_tokens", stop_tokens, ranks=(1, 2))
+    stops = arguments.integers("stop_tokens", stop_tokens, ranks=(0, 1, 2))
     if stops.dim() == 2 and len(stops) != len(logits):
         raise InputError(f"stop_tokens: expected shape [any] or [{len(logits)}, any], got {list(stops.shape)}")
     if not stops.numel():
         return None
-    return arguments.on_device("stop_tokens", stops, logits.device).contiguous().view(-1, stops.shape[-1])
+    return (
+        arguments.on_device("stop_tokens", stops, logits.device)
+        .contiguous()
+        .view(len(stops) if stops.dim() == 2 else 1, -1)
+    )
 
 
 def _integer_setting(name: str, value: Any, most: int, logits: Tensor) -> Tensor | int:
@@ -182,22 +185,14 @@ def _real_setting(name: str, value: Any, allowed: _Range, logits: Tensor) -> Ten
 
 def _reals(name: str, value: Any, shapes: list[tuple[int, ...]], allowed: _Range, device: torch.device) -> Tensor:
     """`value` as contiguous fp32 on `device`. Values on the host are checked here; the kernels survive any others."""
-    values = value.detach() if isinstance(value, Tensor) else _host_reals(value)
-    if values is None or values.dtype == torch.bool or values.is_complex() or values.shape not in shapes:
+    columns = shapes[0][1] if len(shapes[0]) > 1 else None
+    values = value.detach() if isinstance(value, Tensor) else arguments.host_tensor(value, torch.float64, columns)
+    is_flag = isinstance(value, bool) or (values is not None and values.dtype == torch.bool)
+    if values is None or is_flag or values.is_complex() or values.shape not in shapes:
         raise InputError(f"{name}: expected numbers of shape {list(shapes[0])}, got {arguments.describe(value)}")
     if values.is_cpu and len(wrong := values[~allowed.holds(values)]):
         raise InputError(f"{name}: expected numbers that are {allowed.wording}, got {wrong[0].item()}")
     return arguments.on_device(name, values.float(), device).contiguous()
-
-
-def _host_reals(value: Any) -> Tensor | None:
-    items = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(items, Sequence) and any(isinstance(item, Tensor) and not item.is_cpu for item in items):
-        return None
-    try:
-        return None if isinstance(items, bool) else torch.tensor(items, dtype=torch.float64, device="cpu")
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
 
 
 def _check_randomness(uniforms: Reals | None, generator: torch.Generator | None, device: torch.device) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -97,6 +98,45 @@ def tree():
     return Batch.verify(TABLE, [5, 70], 2, parents=[-1, 0])
 
 
+@pytest.mark.parametrize("kind", [np.int16, np.uint32, torch.tensor])
+def test_a_list_may_hold_any_kind_of_integer(kind):
+    batch = Batch.verify(TABLE, [kind(5), kind(70)], 2, parents=[-1, kind(0)])
+    assert plan(batch).slots.tolist() == [5, 6, 198, 199]
+
+
+@pytest.mark.parametrize("nothing", [[], (), np.zeros((0, 3), dtype=np.int64)], ids=["list", "tuple", "array"])
+def test_no_requests_need_no_tensor(nothing):
+    idle = plan(Batch.verify(TABLE, [], 3, parents=nothing))
+    result = nsa.accept(nothing, torch.zeros(0, 3, 5), plan=idle, temperature=[], uniforms=nothing)
+    assert [part.shape for part in result] == [(0, 3), (0,), (0, 3)]
+
+
+@pytest.mark.parametrize("stop", [2, np.array(2), torch.tensor(2), [torch.tensor([2])]])
+def test_rows_and_a_stop_token_may_be_tensors_or_arrays(stop):
+    result = nsa.accept([torch.tensor([0, 1, 2])], torch.eye(4)[None, 1:], stop_tokens=stop)
+    assert result.tokens.tolist() == [[1, 2, -1]]
+
+
+def test_the_second_half_refuses_the_whole_steps_rows():
+    whole = Batch.verify(TABLE, [5, 70], 3, parents=[-1, 0, 0])
+    second, stored = whole.split()[1], cache()
+    ATTENTION.store(plan(whole), stored, torch.arange(1, 7).bfloat16()[:, None].expand(6, 576), None)
+    drafts, logits, before = [[0, 1, 2]] * 2, torch.eye(3)[[2, 0, 0, 1, 0, 0]].view(2, 3, 3), stored.latent.clone()
+    result = nsa.accept(drafts, logits, plan=plan(whole))
+    assert result.path.tolist() == [[0, 2, -1], [0, 1, -1]]
+    with pytest.raises(InputError, match=r"^result: expected the rows of this half's own 1 requests"):
+        ATTENTION.commit(plan(second), stored, result)
+    assert torch.equal(stored.latent, before)
+    with pytest.raises(InputError, match=r"^draft_tokens: expected the rows of this half's own 1 requests"):
+        nsa.accept(drafts, logits, plan=plan(second))
+    assert nsa.accept(drafts, logits, plan=plan(second, max_tokens=6)).counts.tolist() == [2, 0]  # a padded half
+
+
+def test_topk_takes_rows_that_overlap(device, kernels):
+    scores = torch.tensor([0, 9, 1, 8, 2, 7, 3, 10], dtype=torch.bfloat16, device=device).unfold(0, 6, 1)
+    assert nsa.topk(scores, [6] * 3, 2, kernels=kernels).sort().values.tolist() == [[1, 3], [0, 2], [1, 5]]
+
+
 def commit(path):
     ATTENTION.commit(plan(tree()), cache(), SimpleNamespace(path=path))
 
@@ -120,6 +160,10 @@ def commit(path):
         (lambda: Batch.extend(TABLE, [5], torch.tensor([1], device="meta")), "num_tokens: expected the sum"),
         (lambda: Batch.verify(TABLE, [5], 0), "num_draft_tokens: expected an integer of at least 1"),
         (lambda: Batch.verify(TABLE, [5], torch.tensor(4)), "num_draft_tokens: expected an integer"),
+        (lambda: Batch.verify(TABLE, [5, 6], np.array([4, 4])), "num_draft_tokens: expected an integer"),
+        (lambda: nsa.table_width(np.array(4.0)), "max_context: expected an integer"),
+        (lambda: Batch.decode(TABLE, [torch.tensor(5, device="meta")]), "prefix_lens: expected 1-D"),
+        (lambda: Batch.verify(TABLE, [5], 3, parents=[]), r"parents: expected shape \[3\] or \[1, 3\]"),
         (lambda: Batch.verify(TABLE, [5], 3, parents=[-1, 0]), r"parents: expected shape \[3\] or \[1, 3\]"),
         (lambda: Batch.verify(TABLE, [5], 3, parents=[-1, 2, 0]), "parents: .* each parent before its child"),
         (lambda: Batch.verify(TABLE, [5], 2, parents=[0, 0]), "parents: expected -1 for the root"),

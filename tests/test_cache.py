@@ -1,5 +1,8 @@
 """The cache formats, on seeded random layouts, against the suite's own reading of the documented bytes."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -122,6 +125,8 @@ def zeros(*shape, dtype=torch.uint8):
         ({"latent": zeros(100, 656)}, r"\[pages \* 64, 656\]"),
         ({"latent": zeros(2, 656, 64).mT}, "contiguous rows"),
         ({"latent": zeros(2, 64, 658)[..., 2:]}, "divisible by 4"),
+        ({"latent": zeros(1, 64, 656).expand(2, 64, 656)}, "latent: expected slots that do not overlap"),
+        ({"index": zeros(8452).unfold(0, 8448, 4)}, "index: expected slots that do not overlap"),
         ({"latent": zeros(0, 64, 656)}, "slots, got 0"),
         ({"latent": zeros(2, 64, 656, dtype=torch.bfloat16)}, "latent: expected torch.uint8.*for format 'fp8'"),
         ({"latent_format": "plain"}, "latent: expected torch.bfloat16"),
@@ -140,6 +145,26 @@ def zeros(*shape, dtype=torch.uint8):
 def test_wrap_refuses_what_it_would_misread(changes, message):
     with pytest.raises(nsa.InputError, match=message):
         nsa.Cache.wrap(**{"config": CONFIG, "latent": zeros(2, 64, 656), "index": zeros(2, 8448), **FP8} | changes)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_a_copy_writes_into_its_own_tensors(duplicate):
+    options = {"index_format": "fp8_preshuffled", "dtype": torch.float16, "hadamard": False, "fp8": FP8_FLAVOURS[1]}
+    cache = nsa.Cache.allocate(CONFIG, 1, device="cpu", **options)
+    cache.latent[0, 0], cache.index[0, 0] = 7, 7
+    twin = duplicate(cache)
+    twin.move([0], [1])
+    assert twin._layout == cache._layout
+    assert twin.latent[0, 1, 0] == twin.index[0, 16] == 7 and cache.latent[0, 1, 0] == cache.index[0, 16] == 0
+
+
+@pytest.mark.parametrize("name", ["latent", "index"])
+def test_a_tensor_cannot_be_swapped_behind_the_kernels(name):
+    cache = nsa.Cache.allocate(CONFIG, 1, device="cpu")
+    with pytest.raises(AttributeError, match=f"^{name}: a cache's tensors are fixed"):
+        setattr(cache, name, getattr(cache, name).clone())
+    cache.latent += 1  # assigns the same tensor
+    assert cache.latent.all()
 
 
 def test_a_refused_move_moves_nothing():

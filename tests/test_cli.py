@@ -126,6 +126,16 @@ def test_bad_input_gets_one_line_with_the_cause(tmp_path, capsys, words, cause):
     assert not out and cause in error and error.count("\n") == 1
 
 
+def test_running_out_of_host_memory_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(server, "Model", lambda *_: torch.empty(1 << 60, dtype=torch.uint8, device="cpu"))
+    assert main(["run", "--device", "cpu"]) == 2
+    error = capsys.readouterr().err
+    assert error == f"portable-nsa: error: the host is out of memory: you tried to allocate {1 << 60} bytes\n"
+    monkeypatch.setattr(server, "Model", lambda *_: torch.empty(-1))
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        main(["run", "--device", "cpu"])
+
+
 def test_a_forced_provider_never_falls_back(capsys):
     assert main(["run", "--device", "cpu", "--context", "64", "--kernels", "attend=hopper"]) == 2
     assert capsys.readouterr().err.splitlines()[1:] == ["  hopper: serves sm_90, not cpu"]

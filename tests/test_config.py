@@ -89,7 +89,10 @@ def test_a_config_object_and_a_nested_text_model():
         (DEEPSEEK | {"compress_ratios": [4, 128]}, "DeepSeek-V4.*not implemented"),
         (GLM | {"index_kpool": 4}, r"pooled index keys \(index_kpool=4\)"),
         ({key: GLM[key] for key in GLM if key != "kv_lora_rank"}, "kv_lora_rank: missing"),
-        (GLM | {"index_n_heads": "32"}, "index_n_heads: expected an integer of at least 1, got '32'"),
+        (GLM | {"index_n_heads": "32"}, "index_n_heads: expected an integer from 1 to 16777216, got '32'"),
+        (GLM | {"qk_nope_head_dim": 10**400}, "qk_nope_head_dim: expected an integer from 1"),
+        (GLM | {"rope_scaling": {"type": "yarn", **YARN, "mscale_all_dim": 1e300}}, "mscale_all_dim: expected"),
+        ("~no-such-user/model", "~no-such-user/model: cannot be read"),
         (GLM | {"index_topk": 20.5}, "index_topk: expected an integer"),
         (GLM | {"rope_scaling": "yarn"}, "rope_scaling: expected an object"),
         (GLM | {"rope_scaling": {"type": "yarn", "mscale_all_dim": 1}}, "rope_scaling.factor: expected a positive"),
@@ -118,6 +121,13 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(InputError, match=f"config.json: {message}"):
         Config.from_pretrained(tmp_path)
+
+
+def test_a_file_of_weights_is_refused_by_its_size(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(65 << 20)
+    with pytest.raises(InputError, match=r"model\.safetensors: .* too large for a config\.json"):
+        Config.from_pretrained(tmp_path / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -49,3 +49,20 @@ def test_a_mode_changes_no_bit(device, kernels, mode):
     with MODES[mode](device):
         got = step(*arguments)
     torch.testing.assert_close(got, step(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("made", ["in inference mode", "with a gradient"])
+@pytest.mark.parametrize("requests", [0, 1])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_tensors_are_written_however_they_were_made(device, kernels, made, requests, stride):
+    with torch.inference_mode(made == "in inference mode"):
+        cache = nsa.Cache.allocate(CONFIG, 1, page_size=32, device=device)
+        out = torch.full((1, 2, 128 * stride), 5, dtype=torch.bfloat16, device=device)
+        out = out.requires_grad_(made == "with a gradient")[..., ::stride]
+    attn = nsa.SparseAttention(CONFIG, device=device, kernels=kernels)
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    plan = attn.plan(nsa.Batch.decode(table, [0] * requests, page_size=32))
+    shapes = (2, 144), (144,), (2, 32), (32,), (2,)
+    attn(plan, cache, *(torch.ones(1, *shape, dtype=torch.bfloat16, device=device) for shape in shapes), out=out)
+    cache.move([0], [1])
+    assert (out == requests).all() and cache.latent[0, 1].any() == cache.index.any() == requests

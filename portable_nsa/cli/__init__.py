@@ -40,6 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except torch.OutOfMemoryError as error:
         message = f"the device is out of memory: {'. '.join(str(error).split('. ')[1:3])}"
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class for the host's running out.
+        _, found, detail = str(error).partition("can't allocate memory: ")
+        if not found and not isinstance(error, MemoryError):
+            raise
+        message = f"the host is out of memory: {detail.partition('. ')[0] or 'an allocation failed'}"
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit

@@ -20,10 +20,11 @@ def load(target: Target) -> Kernels:
     operations: dict[str, Callable[..., Any]] = {
         "plan": plan,
         "store": store,
-        "score": score,
         "topk": topk,
         "attend": attend,
         "accept": accept,
         "commit": commit,
     }
-    return {name: Kernel(torch.no_grad()(run)) for name, run in operations.items()}
+    # Inference mode may write any tensor, as a GPU kernel may. Scores go on to other providers, so they stay ordinary.
+    kernels = {name: Kernel(torch.inference_mode()(run)) for name, run in operations.items()}
+    return kernels | {"score": Kernel(torch.no_grad()(score))}
