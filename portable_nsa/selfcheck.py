@@ -139,7 +139,8 @@ def _kinds(operation: str, target: Target) -> tuple[_Kind, ...]:
 
 def _steps(operation: str, kernel: Kernel, target: Target, config: Config, device: torch.device) -> Iterator[_Step]:
     """The first kind of step in each layout that the kernel takes, and each other kind in one."""
-    kinds, taken = _kinds(operation, target), []
+    kinds = _kinds(operation, target)
+    taken: list[_Kind] = []
     for layout in _LAYOUTS if operation in BY_MODEL else _LAYOUTS[:1]:
         if layout[2] == 1 and taken.count(kinds[0]) == len(_LAYOUTS) - 1:
             return
@@ -268,9 +269,10 @@ def _accept(step: _Step, kernel: Kernel) -> None:
     uniforms = step.normal(*drafts.shape, dtype=torch.float32).sigmoid() / 2
     temperature, top_p = torch.tensor([[0, 1, 0.7], [1, 1, 0.9]], dtype=torch.float32, device=step.device)
     mixed = temperature, torch.tensor([0, 0, 50], device=step.device), top_p, None, uniforms
-    for sampling in (mixed, (0.0, 0, 1.0, None, None)):
+    greedy: tuple[Any, ...] = 0.0, 0, 1.0, None, None
+    for sampling in (mixed, greedy):
         tokens, counts, path = (step.unwritten(*shape).long() for shape in (drafts.shape, (_REQUESTS,), drafts.shape))
-        call = AcceptCall(drafts, logits, *planned, *sampling, None, len(_PARENTS), tokens, counts, path)
+        call = AcceptCall._make((drafts, logits, *planned, *sampling, None, len(_PARENTS), tokens, counts, path))
         _same_outputs(step, kernel, "accept", call, "tokens", "counts", "path")
 
 

@@ -5,8 +5,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from portable_nsa import target
+from portable_nsa import Config, dispatch, selfcheck, target
 from portable_nsa.conformance.subject import execute
 
 from .aiter_cases import CASES
@@ -24,6 +25,12 @@ def aiter(aiter_checkout, emulated, monkeypatch):
     generation = SimpleNamespace(get_cdna_version=lambda: {"gfx942": 3, "gfx950": 4}[card.arch])
     monkeypatch.setitem(sys.modules, "aiter.jit.utils.chip_info", chip)
     monkeypatch.setitem(sys.modules, "aiter.ops.triton.gluon.pa_decode_gluon", generation)
+
+
+def test_its_scores_pass_the_self_check(aiter, emulated):
+    kernel = dispatch.load(dispatch.find("aiter"), target.CPU)["score"]
+    assert selfcheck.failure("score", kernel, target.CPU, Config(8, 32, 0.0625, topk=64), torch.device("cpu")) is None
+    assert {"paged" in kernel.name for kernel, _, _ in emulated if "mqa_logits" in kernel.name} == {True, False}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,12 +1,15 @@
 """Every kernel that the ten workloads launch compiles for each card, within its limits and on its matrix unit."""
 
+import dataclasses
 import re
 
 import pytest
+import torch
 import triton
 
-from portable_nsa import dispatch
+from portable_nsa import dispatch, selfcheck
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
+from portable_nsa.ops import OPERATIONS
 
 from . import steps
 from .cards import CARDS
@@ -53,6 +56,23 @@ def test_workload(arch, workload):
 def test_tree_over_preshuffled_keys(arch):
     launched = check(arch, steps.layer, WORKLOADS["2"], index_format="fp8_preshuffled", trees=True)
     assert launched >= LAYER | {"_merge", "walk", "_commit"}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_the_self_check_compiles_for_blackwell(operation):
+    """Otherwise the provider would step aside on every B200. The emulator runs AMD's."""
+    card, config, failures = CARDS["sm_100"], WORKLOADS["1"].config, []
+    kernel, reference = (dispatch.load(dispatch.find(name), card)[operation] for name in ("cuda", "reference"))
+
+    def compile_then_answer(call):
+        list(kernel.run(call) or ())
+        return reference.run(call)
+
+    def check_it():
+        stand_in = dataclasses.replace(kernel, run=compile_then_answer)
+        failures.append(selfcheck.failure(operation, stand_in, card, config, torch.device("cpu")))
+
+    assert steps.compiled(card, check_it) and failures == [None]
 
 
 def test_only_hopper_gets_its_kernels(arch):

@@ -12,6 +12,8 @@ from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.subject import execute
 from portable_nsa.ops import OPERATIONS
 
+from .cards import CARDS
+
 # Every operation, cache format and kind of batch. EMULATE_ALL=1 takes every small case instead.
 CHOSEN = """
     plan/mixed plan/tree plan/outruns-table
@@ -21,7 +23,7 @@ CHOSEN = """
     attend/verify attend/raw attend/plain-64-heads attend/sink-and-lse-fp8-8-heads attend/ignored-picks-tree
     accept/greedy-trees accept/draft-probs accept/top-p
     commit/fp8 commit/plain commit/raw-and-preshuffled
-    layer/one-call
+    layer/one-call faults/far-index-page-select faults/far-plain-page-attend
 """.split()  # noqa: SIM905
 SMALL = [name for name, case in CASES.items() if case.size is Size.SMALL and not case.graph]
 
@@ -35,6 +37,17 @@ def test_case(emulated, case):
             raise
         pytest.skip(f"unsupported: {objection}")
     assert emulated, "no kernel was launched"
+
+
+@pytest.mark.parametrize("case", ["attend/real-k", "attend/sink-and-lse-plain-8-heads", "select/decode"])
+def test_a_small_batch_is_spread_over_a_whole_card(emulated, monkeypatch, case):
+    monkeypatch.setattr(target, "CPU", CARDS[target.CPU.arch])
+    execute(CASES[case], "cpu", "rocm")
+    grids = {kernel.name: grid for kernel, grid, _ in emulated}
+    if case.startswith("attend"):
+        assert grids["_attend"][1] > 1 and "_merge" in grids
+    else:
+        assert grids["_score"][0] >= target.CPU.units
 
 
 def test_auto_takes_the_rocm_kernels_and_refuses_the_other_flavour(emulated):
@@ -54,12 +67,5 @@ def test_set_up_checks_every_operation_and_passes(emulated, monkeypatch):
     monkeypatch.delenv(dispatch.SELF_CHECK_VARIABLE)
     dispatch._self_check.cache_clear()
     nsa.SparseAttention(nsa.Config(heads=8, index_heads=32, scale=0.0625, topk=64))
-    assert {kernel.name for kernel, _, _ in emulated} >= {
-        "_plan",
-        "_store",
-        "_score",
-        "_topk",
-        "_attend",
-        "draw",
-        "_commit",
-    }
+    launched = {kernel.name for kernel, _, _ in emulated}
+    assert launched >= {"_plan", "_store", "_score", "_topk", "_attend", "draw", "_commit"}
