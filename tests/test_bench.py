@@ -152,7 +152,7 @@ def test_timing_a_layer_leaves_the_shared_cache_as_it_was(pool):
     stages = checked(VERIFY, pool)
     cache = stages.scene.cache
     latent, index = cache.latent.clone(), cache.index.clone()
-    assert stages._eager_host_us() > 0
+    assert stages._eager_host_us(2) > 0
     assert torch.equal(cache.latent, latent) and torch.equal(cache.index, index)
 
 

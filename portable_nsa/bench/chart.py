@@ -29,7 +29,7 @@ def draw(results: dict[str, Any]) -> Figure:
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_xlabel("speed-up over the peers (orange: slower than they are)" if compared else "microseconds")
     axes.set_title(f"select + attend, one layer, on {results['environment']['device']}", loc="left")
-    axes.margins(x=0.2)
+    axes.margins(x=0.03)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(kernels) + 2, frameon=False)
     return figure
@@ -44,9 +44,9 @@ def _draw_bars(axes: Axes, rows: list[report.Row], name: str, number: int, count
         if value is None:
             continue
         middle = place - 0.4 + height * (number + 0.5)
-        bar = axes.barh(middle, value, height, color=_SLOWER if compared and value < 1 else colour)
+        axes.barh(middle, value, height, color=_SLOWER if compared and value < 1 else colour)
         text = f"{value:.2f}x, {time:.0f} us" if compared else f"{time:.0f} us"
-        axes.bar_label(bar, [text], padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5}, zorder=2.5)
+        axes.text(1.01, middle, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
 
 
 def _draw_limits(axes: Axes, rows: list[report.Row]) -> None:

@@ -14,6 +14,7 @@ from .scene import Scene
 from .timing import Call, host_us, time_us
 
 STAGES = ("score", "topk", "attend")
+_LAYERS_IN_A_ROW = 6  # few enough that the launch queue never fills
 
 
 class Stages:
@@ -71,7 +72,8 @@ class Stages:
         times = {stage: time_us(self.calls(stage), self.scene.device) for stage in (*STAGES, "total")}
         result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
         result["scratch_bytes"] = self._scratch_bytes()
-        result["eager_host_us"] = self._eager_host_us() if self.scene.device.type == "cuda" else None
+        for name, layers in (("eager_host_us", _LAYERS_IN_A_ROW), ("lone_host_us", 1)):
+            result[name] = self._eager_host_us(layers) if self.scene.device.type == "cuda" else None
         return result
 
     def _errors(self) -> dict[str, float]:
@@ -92,13 +94,14 @@ class Stages:
         self.select(0)
         return torch.cuda.max_memory_allocated() - before
 
-    def _eager_host_us(self) -> float:
+    def _eager_host_us(self, layers: int) -> float:
         """A whole layer, `store` included. The rows that it overwrites are put back, as others share the pool."""
         scene = self.scene
         pages = (self.plans[0].slots // scene.cache.page_size).unique().long()
         saved = [(field, field[pages]) for field in scene.cache._fields()]
         try:
-            return host_us(functools.partial(self.layer, *scene.new_rows()), scene.device)
+            layer = functools.partial(self.layer, *scene.new_rows())
+            return host_us(lambda: [layer().shape for _ in range(layers)], scene.device) / layers
         finally:
             for field, rows in saved:
                 field[pages] = rows
