@@ -63,6 +63,20 @@ def test_one_refusal_names_all_that_is_unsupported():
 
 
 @pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("enable_nvidia_megakernel", True),
+        ("enable_amd_monokernel", True),
+        ("cuda_graph_persistence", "load"),
+        ("speculative_draft_kv_cache_dtype", "fp8_e5m2"),
+    ],
+)
+def test_an_option_that_would_bypass_or_break_the_backend_is_refused(name, value):
+    with pytest.raises(nsa.UnsupportedError, match=f"--{name.replace('_', '-')}"):
+        options.check({name: value}, model())
+
+
+@pytest.mark.parametrize(
     ("changes", "named"),
     [({"architectures": ["LlamaForCausalLM"]}, "is a LlamaForCausalLM"), ({"index_topk": None}, "has no indexer")],
 )

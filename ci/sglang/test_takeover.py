@@ -57,6 +57,8 @@ def test_every_refused_option_is_one_of_sglangs(tmp_path):
     """A misspelt name would never refuse anything."""
     launches.publish(launches.documented()["ragged"], tmp_path)
     later = {"enable_kv_cache_sharding", "enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer"}
+    later |= {"enable_nvidia_megakernel", "enable_amd_monokernel"}
+    later |= {"cuda_graph_persistence", "speculative_draft_kv_cache_dtype"}
     missing = options._OPTIONS.keys() - get_context().resolved_server_args_dict().keys()
     assert missing == (later if IS_OLD else {"enable_pdmux"})
 
@@ -108,6 +110,21 @@ def test_the_indexer_takes_gfx950s_quantised_input():
 
 def test_the_scheduler_may_not_rewrite_the_table_during_a_step(plugin):
     assert envs.SGLANG_ENABLE_WAR_BARRIER.get() and envs.SGLANG_FORCE_COARSE_WAR_BARRIER.get()
+
+
+def test_picks_from_a_prefill_server_stay_positions(plugin, monkeypatch):
+    """A draft that reuses a selection gets its first one from the other server."""
+    from sglang.srt.layers.attention.dsa import utils
+
+    assert not envs.SGLANG_DSA_FUSE_TOPK.get()
+    if not IS_OLD:  # 0.5.17 never maps them
+        monkeypatch.setattr(utils, "is_cuda", lambda: True)
+        monkeypatch.setattr(utils, "get_disagg", lambda: SimpleNamespace(disaggregation_mode="decode"))
+        monkeypatch.setattr(utils, "get_memory", lambda: SimpleNamespace(enable_hisparse=False))
+        monkeypatch.setattr(utils, "get_parallel", lambda: SimpleNamespace(dcp_enabled=False))
+        assert not utils.should_remap_pd_dsa_seed_to_local_slots()
+        with envs.SGLANG_DSA_FUSE_TOPK.override(True):  # SGLang's default
+            assert utils.should_remap_pd_dsa_seed_to_local_slots()
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="SGLang's writer runs in Triton's interpreter")

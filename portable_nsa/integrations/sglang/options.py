@@ -26,11 +26,15 @@ _OPTIONS: dict[str, tuple[tuple[object, ...], str]] = {
     "enable_hisparse": ((False,), "a cache on the host"),
     "enable_fp4_indexer": ((False,), "FP4 index keys"),
     "enable_dsa_fp4_indexer": ((False,), "FP4 index keys"),
+    "speculative_draft_kv_cache_dtype": (("auto", "bf16", "bfloat16", "fp8_e4m3"), "rows other than bf16 or e4m3"),
     "enable_flashindexer": ((False,), "an approximate selection"),
+    "enable_nvidia_megakernel": ((False,), "fused steps with their own attention"),
+    "enable_amd_monokernel": ((False,), "fused steps with their own attention"),
     "enable_torch_compile": ((False,), "torch.compile"),
     "enable_pdmux": ((False,), "prefill and decode at once"),
     "cuda_graph_backend_prefill": (("disabled",), "prefill graphs"),
     "cuda_graph_backend_decode": (("full", "disabled"), "decode graphs in pieces"),
+    "cuda_graph_persistence": ((), "saved graphs, which would outlive their plans"),
 }
 _MODEL_FEATURES = {
     "index_init_tokens": "forced picks",

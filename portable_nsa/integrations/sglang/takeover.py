@@ -56,6 +56,8 @@ def apply() -> None:
     # still runs. The library reads it live, so the scheduler's writes must queue behind the whole step.
     envs.SGLANG_ENABLE_WAR_BARRIER.set(True)
     envs.SGLANG_FORCE_COARSE_WAR_BARRIER.set(True)
+    # Tells SGLang that picks are positions. Otherwise a decode server turns those that prefill sends it into slots.
+    envs.SGLANG_DSA_FUSE_TOPK.set(False)
 
 
 def _locate(path: str) -> tuple[Any, str]:
