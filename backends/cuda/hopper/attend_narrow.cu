@@ -10,8 +10,7 @@
 #include "attend.cuh"
 
 constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, STEPS = PART / 16;
-constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
-constexpr int EVERYONE = 0, ALL_TEAMS = 1 + TEAMS;  // named barriers; each team has one between them
+constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS, ALL_TEAMS = 1 + TEAMS;
 // Three teams of 16 heads need registers that the gatherers give up, and only a whole warpgroup can.
 constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
@@ -358,11 +357,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
     save_softmax(s, octets, team, part);
     named_sync(ALL_TEAMS, 32 * WARPS);  // the sums replace the rings
     save_sums(s, octets, team, part);
-    named_sync(EVERYONE, THREADS);
+    named_sync(ALL_TEAMS, 32 * WARPS);
     merge(p, s, token, first_head, warp);
   } else {
     if constexpr (BORROWS) lower_registers<56>();
     if (part < TEAMS) gather(p, s, token, part);
-    named_sync(EVERYONE, THREADS);  // racecheck misreads the teams' barrier if a warp exits meanwhile
   }
 }

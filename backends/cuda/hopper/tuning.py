@@ -41,11 +41,11 @@ def narrow(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[Narro
     """The settings, and the most blocks that may share a token's picks."""
     one_wave = tokens is not None and tokens <= units
     if heads > 8:
-        settings = Narrow(2, 3, 2 if one_wave else 3, 1) if fp8 else Narrow(2, 2 if one_wave else 3, 2, 1)
+        settings = Narrow(2, 3, 3, 1) if fp8 else Narrow(2, 2 if one_wave else 3, 2, 1)
     elif one_wave:
         settings = Narrow(1, 4 if fp8 else 3, 2, 1)
     else:  # two blocks hide each other's start and end
-        settings = Narrow(1, 2, 4 if fp8 and (tokens is None or tokens > 2 * units) else 2, 2)
+        settings = Narrow(1, 2, 4 if fp8 else 2, 2)
     clusters = units if tokens is None else tokens * -(-heads // (8 * settings.octets))
     return settings, min(MAX_CLUSTER, units // clusters)
 
