@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from portable_nsa import UnsupportedError
 from portable_nsa.ops import Kernel
 from portable_nsa.reference import formats
 from portable_nsa.reference.accept import accept
@@ -329,6 +330,7 @@ segfaults = _topk_but_when_k_is_77(lambda: os.kill(os.getpid(), signal.SIGSEGV))
 exits = _topk_but_when_k_is_77(lambda: os._exit(0))
 hangs = _topk_but_when_k_is_77(lambda: print("hanging", flush=True) or time.sleep(600))
 raises = _topk_but_when_k_is_77(lambda: {}["\x1b[31mno such key"])
+gives_up = _topk_but_when_k_is_77(mock.Mock(side_effect=UnsupportedError("topk.cu does not compile")))
 declares_fp8 = provider("attend", _attend_in_fp8, rounds_queries=True)
 hides_fp8 = provider("attend", _attend_in_fp8)
 objects = provider("topk", topk, objections=lambda problem: ["needs an even k"] if problem.width % 2 else [])

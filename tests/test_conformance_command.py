@@ -14,7 +14,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from portable_nsa import InputError, cli
+from portable_nsa import InputError, cli, dispatch
+from portable_nsa.cli import conformance as command_line
 from portable_nsa.conformance import runner, worker
 from portable_nsa.conformance.case import Case, Size
 from portable_nsa.conformance.report import Report, Result, Status
@@ -43,6 +44,7 @@ def test_a_kernel_that_crashes_or_hangs_fails_only_its_case(tmp_path):
         "exits": "exited with status 0",
         "hangs": "within 5 s",
         "raises": "KeyError",
+        "gives_up": "had no objection, and then gave up: topk.cu does not compile",
     }
     kernels = ",".join(f"module:broken_providers:{name}" for name in causes)
     words = "--device", "cpu", "--kernels", kernels, "-k", "topk/k-*7", "--timeout", "5", "--junit", "report.xml"
@@ -51,7 +53,8 @@ def test_a_kernel_that_crashes_or_hangs_fails_only_its_case(tmp_path):
     for name, cause in causes.items():
         assert statuses(report, name) == {"topk/k-77": Status.FAILED, "topk/k-2047": Status.PASSED}
         assert any(cause in result.message for result in report.results if result.kernels.endswith(name))
-    assert len(ElementTree.parse(tmp_path / "report.xml").findall("testsuite/testcase/failure")) == 4
+    assert len(ElementTree.parse(tmp_path / "report.xml").findall("testsuite/testcase/failure")) == len(causes)
+    assert all(result.repeat.endswith("--timeout 5") for result in report.results if result.status is Status.FAILED)
 
 
 def test_the_printed_command_repeats_the_failure(tmp_path, device):
@@ -91,6 +94,17 @@ def test_a_provider_that_ran_nothing_is_an_error_even_beside_one_that_passed(tmp
     assert "no case ran for module:absent" in done.stderr
     assert [result.status for result in report.results] == [Status.PASSED, Status.NOT_RUN]
     assert "No module named 'absent'" in report.results[1].message
+
+
+def test_all_requires_the_projects_own_kernels_for_the_card_even_if_they_do_not_load(monkeypatch):
+    providers = [
+        dispatch.Provider("own", "absent", native=True, serves=("cpu",)),
+        dispatch.Provider("for-another-card", "absent", native=True, serves=("sm_90",)),
+        dispatch.Provider("vendor", "absent", native=False, serves=("cpu",)),
+        dispatch.find("reference"),
+    ]
+    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
+    assert command_line._providers("all", torch.device("cpu")) == (["own", "reference"], ["own"])
 
 
 def test_the_documented_provider_passes_by_module_and_by_entry_point(tmp_path, device):
@@ -151,7 +165,12 @@ def test_a_worker_that_cannot_start_blames_no_case(tmp_path, monkeypatch, capsys
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")])
 @pytest.mark.parametrize(
     ("size", "free", "status"),
-    [(Size.SMALL, 1 << 20, "not run"), (Size.SMALL, 70 << 30, "failed"), (Size.MEDIUM, 70 << 30, "not run")],
+    [
+        (Size.SMALL, 1 << 20, "not run"),
+        (Size.SMALL, 8 << 30, "failed"),
+        (Size.MEDIUM, 8 << 30, "not run"),
+        (Size.MEDIUM, 70 << 30, "failed"),
+    ],
 )
 def test_a_full_card_is_not_the_kernels_fault(monkeypatch, error, size, free, status):
     monkeypatch.setattr(worker, "_free_bytes", lambda _: free)

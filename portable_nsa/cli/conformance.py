@@ -26,6 +26,7 @@ from ..errors import InputError
 from ..plan import current
 from . import common
 
+_TIMEOUT_SECONDS = 300
 _PROGRESS_SECONDS = 10  # between lines, where the output is not a terminal
 _INTERRUPTED = "interrupted"
 
@@ -43,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the report")
     parser.add_argument("--junit", type=Path, metavar="FILE", help="write the report as JUnit XML")
     parser.add_argument("--jobs", type=int, metavar="N", help="worker processes (default: by cores and memory)")
-    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one case (default: 300)")
+    parser.add_argument(
+        "--timeout", type=float, default=_TIMEOUT_SECONDS, metavar="SECONDS", help="for one case (default: %(default)s)"
+    )
     parser.add_argument("--sanitizer", action="store_true", help="for compute-sanitizer: no guard bytes or graphs")
     parser.add_argument("--list", action="store_true", help="print the cases and the operations that they test")
 
@@ -108,13 +111,17 @@ def _prepare(args: argparse.Namespace) -> tuple[torch.device, Runner]:
 
 
 def _providers(text: str, device: torch.device) -> tuple[list[str], list[str]]:
-    """All that are to be tested, and those among them that were asked for by name."""
+    """All that are to be tested, and those among them that must run a case."""
     asked = [name.strip() for name in text.split(",")]
     required = [name for name in asked if name != "all"]
     for name in required:
         dispatch.normalise(name)
-    with current(device):
-        usable = dispatch.usable(target.of(device)) if "all" in asked else []
+    usable, card = [], target.of(device)
+    if "all" in asked:
+        with current(device):
+            usable = dispatch.usable(card)
+        # If the project's own kernels for this card do not load, the others must not pass in their place.
+        required += [own.name for own in dispatch.PROVIDERS if own.native and {card.arch, card.vendor} & {*own.serves}]
     # As everywhere, a GPU uses the reference only when it is named.
     usable = [name for name in usable if name != "reference" or device.type == "cpu"]
     return list(dict.fromkeys(required + usable)), required
@@ -137,7 +144,7 @@ def _run_all(runner: Runner, tasks: list[Task], report: Report) -> None:
         with contextlib.closing(runner.run(tasks)) as results:
             for result in results:
                 if result.status is Status.FAILED:
-                    result = dataclasses.replace(result, repeat=_repeat(result, runner.device))
+                    result = dataclasses.replace(result, repeat=_repeat(result, runner))
                     print(erase, end="", file=sys.stderr, flush=True)
                     details = textwrap.indent(f"{result.message}\nrepeat: {result.repeat}", "  ")
                     print(f"FAILED {result.kernels} {result.case}\n{details}", flush=True)
@@ -155,10 +162,13 @@ def _run_all(runner: Runner, tasks: list[Task], report: Report) -> None:
     report.results = [done.get(task) or Result(*task, Status.NOT_RUN, "the run was cut short") for task in tasks]
 
 
-def _repeat(result: Result, device: torch.device) -> str:
-    return shlex.join(
-        ["portable-nsa", "conformance", "--device", str(device), "--kernels", result.kernels, "-k", result.case]
-    )
+def _repeat(result: Result, runner: Runner) -> str:
+    words = ["--device", str(runner.device), "--kernels", result.kernels, "-k", result.case]
+    if runner.timeout != _TIMEOUT_SECONDS:
+        words += ["--timeout", f"{runner.timeout:g}"]
+    if not runner.fenced:
+        words.append("--sanitizer")
+    return shlex.join(["portable-nsa", "conformance", *words])
 
 
 def _summary(report: Report, names: list[str]) -> str:
@@ -174,7 +184,7 @@ def _summary(report: Report, names: list[str]) -> str:
 
 def _exit_status(report: Report, required: list[str]) -> int:
     ran = {result.kernels for result in report.results if result.ran}
-    idle = [name for name in required if name not in ran]
+    idle = [name for name in dict.fromkeys(required) if name not in ran]
     trouble = report.error or (f"no case ran for {', '.join(idle) or 'any provider'}" if idle or not ran else None)
     if trouble:
         print(f"portable-nsa: error: {trouble}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import traceback
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from ..config import Config
 from ..errors import UnsupportedError
 from ..ops import OPERATIONS
 from ..plan import current
-from .case import SELECT, Case, NotRun, Size
+from .case import SELECT, Case, Mismatch, NotRun, Size
 from .guards import HUGE_BYTE, NAN_BYTE, Guards
 
 _Result = TypeVar("_Result")
@@ -99,7 +100,7 @@ def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: boo
         subject = Subject(device, choices, torch.Generator(device).manual_seed(seed), case.graph)
         # A NaN score is never picked, so stale scores must be attractive to be noticed.
         guards = Guards(device, HUGE_BYTE if set(case.operations) <= set(SELECT) else NAN_BYTE, fenced)
-        with guards:
+        with guards, _only_objections():
             case.check(subject)
         guards.check()
 
@@ -109,6 +110,18 @@ def rounds_queries(name: str, device: torch.device) -> bool:
     provider = dispatch.find(name)
     kernels = dispatch.load(provider, target.of(device)) if provider else {}
     return not isinstance(kernels, str) and "attend" in kernels and kernels["attend"].rounds_queries
+
+
+@contextlib.contextmanager
+def _only_objections() -> Iterator[None]:
+    """A kernel that takes a call and then gives up, as one that does not compile does, has failed."""
+    try:
+        yield
+    except UnsupportedError as error:
+        *_, (origin, _) = traceback.walk_tb(error.__traceback__)
+        if origin.f_globals is vars(dispatch):
+            raise
+        raise Mismatch(f"the provider had no objection, and then gave up: {error}") from error
 
 
 def _assign(case: Case, device: torch.device, kernels: str) -> dict[str, str]:

@@ -23,7 +23,7 @@ from .report import Result, Status
 from .subject import execute, rounds_queries
 
 _TRACE_FRAMES = 6
-_AMPLE_BYTES = 4 << 30
+_AMPLE_BYTES = {Size.SMALL: 4 << 30, Size.MEDIUM: 16 << 30, Size.LARGE: 16 << 30}
 _NO_MEMORY = "needs more free memory on the device"
 
 
@@ -89,11 +89,11 @@ def objections(refusal: UnsupportedError) -> str:
 
 
 def _lacks_memory(error: Exception, case: Case, device: torch.device) -> bool:
-    """Whether the machine is to blame. A small case that exhausts a card with room to spare is the kernel's fault."""
+    """Whether the machine is to blame. A case that exhausts a card with room to spare is the kernel's fault."""
     # The driver's own refusal, unlike that of torch's allocator, has no class.
     if not isinstance(error, torch.OutOfMemoryError) and "error: out of memory" not in str(error):
         return False
-    return case.size is not Size.SMALL or _free_bytes(device) < _AMPLE_BYTES
+    return _free_bytes(device) < _AMPLE_BYTES[case.size]
 
 
 def _free_bytes(device: torch.device) -> int:
