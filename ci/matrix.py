@@ -1,6 +1,7 @@
 """Runs the targets of ci/targets.toml that this machine can, or merges reports, and prints one table."""
 
 import argparse
+import dataclasses
 import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from portable_nsa import InputError, arguments
 from portable_nsa.cli import common
-from portable_nsa.conformance.report import Report
+from portable_nsa.conformance.report import Report, Status
 
 from . import running, table, targets, triage
 from .targets import Known, Target
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             reports, troubles = _merge(args.merge, listed, args.names)
             return _show(list({**listed, **reports}), reports, listed, known, troubles)
         reports = _run([listed[name] for name in dict.fromkeys(args.names or listed)], args.out)
-        return _show(list(reports), reports, listed, known, [])
+        return _show(list(reports), reports, listed, known, _missing(args.names, reports))
     except InputError as error:
         print(f"matrix: error: {error}", file=sys.stderr)
         return 2
@@ -65,11 +66,28 @@ def _merge(
             except InputError as error:
                 troubles.append(Finding(Kind.INFRASTRUCTURE, file.name, "", str(error)))
     found.sort(key=lambda report: (_tried(report), report.started))
-    reports = {report.target or _name(report, listed): report for report in found}
-    for name in required:
-        if name not in reports or not _tried(reports[name]):
-            troubles.append(Finding(Kind.INFRASTRUCTURE, name, "", "it was required, but no report shows that it ran"))
-    return reports, troubles
+    reports: dict[str, Report] = {}
+    for report in found:
+        name = report.target or _name(report, listed)
+        reports[name] = _with_open_failures(report, reports[name]) if name in reports else report
+    return reports, troubles + _missing(required, reports)
+
+
+def _missing(required: Sequence[str], reports: Mapping[str, Report]) -> list[Finding]:
+    return [
+        Finding(Kind.INFRASTRUCTURE, name, "", "it was required, but no report shows that it ran")
+        for name in dict.fromkeys(required)
+        if name not in reports or not _tried(reports[name])
+    ]
+
+
+def _with_open_failures(later: Report, earlier: Report) -> Report:
+    """A run of other cases or other kernels clears no failure."""
+    rerun = {(result.kernels, result.case) for result in later.results if result.ran}
+    failures = {(result.kernels, result.case): result for result in earlier.results if result.status is Status.FAILED}
+    still_open = {key: result for key, result in failures.items() if key not in rerun}
+    others = [result for result in later.results if (result.kernels, result.case) not in still_open]
+    return dataclasses.replace(later, results=[*others, *still_open.values()])
 
 
 def _tried(report: Report) -> bool:

@@ -28,7 +28,7 @@ from .targets import Target
 ROOT = Path(__file__).resolve().parents[1]
 SKIPPED = 77  # automake's exit status for a test that cannot run here
 _GRACE_SECONDS = 15
-_CASE_ID = re.compile(r"\[(?P<kernels>[^-/\]]+)-(?P<case>[a-z]+/[^\]]+)\]$")
+_CASE_ID = re.compile(r"\[(?P<kernels>[^/\]]+)-(?P<case>[a-z]+/[^\]]+)\]$")
 
 
 class Absent(Exception):

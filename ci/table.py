@@ -46,13 +46,15 @@ def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str,
         reason = next((result.message for result in report.results), "no cases")
         return (name, "error", *blanks, "") if report.error else (name, "not run", *blanks, " ".join(reason.split()))
     failures = [result for result in report.results if result.status is Status.FAILED]
+    absent = [f"in part: {result.message}" for result in report.results if result.case == name and not result.ran]
     if any(not any(entry.covers(name, result) for entry in known) for result in failures):
         verdict = "failed"
+    elif report.error:
+        verdict = "error"
     else:
-        verdict = "error" if report.error else "known failures" if failures else "passed"
+        verdict = "known failures" if failures else "passed in part" if absent else "passed"
     counts = Counter(result.status for result in report.results)
     card = report.environment.get("device") if report.evidence == "hardware" else None
     scope = "quick level" if report.level == "quick" else None, report.pattern and f"only {report.pattern}"
-    absent = (f"in part: {result.message}" for result in report.results if result.case == name and not result.ran)
     note = ", ".join(filter(None, (card, *scope, *absent)))
     return name, verdict, report.evidence, *(str(counts[status]) for status in Status), f"{report.seconds:.0f}", note

@@ -133,6 +133,14 @@ def test_the_later_report_wins_but_never_one_from_a_machine_without_the_card(mer
     assert "different commits: cpu def, h100 abc" in output.text
 
 
+@pytest.mark.parametrize("later", [{"b": PASSED}, {"a": Status.NOT_RUN, "b": PASSED}], ids=["left-out", "not-run"])
+def test_a_later_report_clears_only_the_failures_that_it_ran_again(merge, later):
+    output = merge(report("h100", {"a": FAILED, "b": FAILED}), report("h100", later, started="2026-01-02"))
+    assert (output.results["h100"], output.status) == ("failed", 1)
+    assert output.findings == {"Not run by another vendor": ["a on h100 (native)"]}
+    assert [output.rows["h100"][status] for status in Status] == ["1", "1", "0", "0"]
+
+
 def test_plain_reports_find_their_rows_and_show_their_scope(merge):
     output = merge(
         report(None, {"a": FAILED}, environment={"device": "AMD Instinct MI355X", "hip": "7.0"}, level="quick"),
@@ -162,11 +170,19 @@ def test_a_target_that_cannot_run_here_never_passes(run_matrix, tmp_path):
     assert (output.status, output.findings) == (2, {"No target ran.": []})
 
 
+def test_a_target_that_was_named_must_run_even_beside_one_that_passed(run_matrix, tmp_path):
+    listed = '[targets.card]\nvendor = "nvidia"\ncard = "Z9000"\n' + script(tmp_path, "fine", PASSES)
+    output = run_matrix(listed, "fine", "card")
+    assert (output.results, output.status) == ({"fine": "passed", "card": "not run"}, 2)
+    assert run_matrix(listed).status == 0
+
+
 def test_a_command_that_cannot_run_leaves_a_note_and_the_next_still_runs(run_matrix, tmp_path):
     script(tmp_path, "first", "print('no Triton 3.9'); sys.exit(77)")
     listed = script(tmp_path, "both", PASSES).replace("commands = [", f'commands = ["{tmp_path}/first.py {{junit}}", ')
     row = run_matrix(listed).rows["both"]
     assert (row["passed"], row["not run"]) == ("1", "1") and row["note"].endswith("in part: no Triton 3.9")
+    assert row["result"] == "passed in part"
 
 
 @pytest.mark.parametrize(
@@ -215,7 +231,7 @@ def test_pytests_outcomes_become_results(run_matrix, tmp_path):
     tests = """
         import os, pytest
 
-        @pytest.mark.parametrize("name", ["rocm-attend/fp8-8-heads"])
+        @pytest.mark.parametrize("name", ["aiter-fp8-attend/fp8-8-heads"])
         def test_case(name): assert 1 == 2
         def test_environment(): assert os.environ["ARCH"] == "gfx950" and "TRITON_INTERPRET" not in os.environ
         def test_objects(): pytest.skip("unsupported: no fnuz")
@@ -232,7 +248,7 @@ def test_pytests_outcomes_become_results(run_matrix, tmp_path):
     output = run_matrix(listed, "emulated")
     written = Report.read(tmp_path / "out/emulated.json")
     assert [(result.kernels, result.case, result.status, result.message) for result in written.results] == [
-        ("rocm", "attend/fp8-8-heads", FAILED, "assert 1 == 2"),
+        ("aiter-fp8", "attend/fp8-8-heads", FAILED, "assert 1 == 2"),
         ("", "test_some::test_environment", PASSED, ""),
         ("", "test_some::test_objects", Status.UNSUPPORTED, "no fnuz"),
         ("", "test_some::test_lacks", Status.NOT_RUN, "no aiter"),
