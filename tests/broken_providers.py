@@ -216,6 +216,12 @@ def drops_last_block(call):
 
 
 @broken("attend")
+def clamps_picks_in_place(call):
+    call.picks.clamp_(min=0)
+    attend(call)
+
+
+@broken("attend")
 def minus_one_is_position_0(call):
     attend(call._replace(picks=call.picks.clamp(min=0)))
 

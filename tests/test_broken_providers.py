@@ -36,6 +36,7 @@ CAUGHT_BY = {
     "two_percent_off": "attend/decode",
     "causal_off_by_one": "attend/ignored-picks",
     "drops_last_block": "attend/77-picks",
+    "clamps_picks_in_place": "faults/minus-one-is-not-slot-0",
     "minus_one_is_position_0": "faults/minus-one-is-not-slot-0",
     "reads_wrong_flavour": "faults/reads-fnuz",
     "scale_from_width": "attend/decode",

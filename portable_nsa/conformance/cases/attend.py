@@ -98,7 +98,7 @@ def _ignores(subject: Subject, setup: Setup, step: Step) -> None:
     picks = torch.where(picks >= nodes[:, :1], junk, picks)
     picks[:, -64:] = nodes
     picks[0, :192], picks[1] = -1, junk[1]
-    out, lse = scene.attn.attend(plan, scene.cache, q, picks, return_lse=True)
+    out, lse = scene.attn.attend(plan, scene.cache, q, picks.clone(), return_lse=True)
     scene.check_output(step, q, picks, out, lse)
     plan.check()
 

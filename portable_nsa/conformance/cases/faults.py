@@ -136,7 +136,8 @@ def minus_one_is_not_slot_0(subject: Subject) -> None:
     step = Step([5], 1)
     scene = Scene(subject, Setup(index=None), step)
     q, picks = scene.stored(step).q, subject.tensor([[0, 1, -1]])
-    scene.check_output(step, q, picks, scene.attn.attend(scene.plan(step), scene.cache, q, picks))
+    out = scene.attn.attend(scene.plan(step), scene.cache, q, picks.clone())  # a kernel might clamp them in place
+    scene.check_output(step, q, picks, out)
 
 
 # sglang 34725: index page 254201 starts past byte 2^31. The latent pages here start past 2^32.
