@@ -1,8 +1,10 @@
 """Checks and conversions of callers' arguments. None of them reads the device."""
 
+import json
 import math
 import operator
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -139,3 +141,12 @@ def is_vector_aligned(value: Tensor) -> bool:
     """Whether each innermost row is contiguous and starts on a 16-byte boundary, as wide loads need."""
     *outer, inner = value.stride()
     return inner == 1 and (value.data_ptr() | math.gcd(*outer) * value.itemsize) % 16 == 0
+
+
+def json_file(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None

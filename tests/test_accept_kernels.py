@@ -5,7 +5,7 @@ import torch
 
 import portable_nsa as nsa
 from portable_nsa.bench import accept as bench
-from portable_nsa.bench.checks import Mismatch
+from portable_nsa.conformance.case import Mismatch
 from portable_nsa.kernels import accept as launcher
 from portable_nsa.reference.accept import distribution
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import dispatch
+from ..conformance.case import Mismatch
 from ..reference.accept import distribution
 from ..speculation import Accepted, accept
-from .checks import Mismatch
-from .peers import load
+from .peers import first_line, load
 from .timing import time_us
 
 VOCABULARY, NODES, REQUESTS = 154_880, 4, (1, 32, 128)
@@ -123,7 +123,7 @@ def _fastest_peer(step: Step, mode: Mode, flashinfer: ModuleType | None) -> Row:
                 _check_chain(run(), step, mode)
                 times[f"{name} + FlashInfer's chain sampler"] = time_us([run], step.logits.device)
             except Exception as error:  # a peer can fail to build or to run in many ways, and each is reported
-                failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+                failures[name] = first_line(error)
     fastest = min(times, key=times.__getitem__, default=None)
     return {"peer": fastest, "peer_us": None if fastest is None else times[fastest], "failures": failures}
 

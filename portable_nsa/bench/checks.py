@@ -4,14 +4,8 @@ import torch
 from torch import Tensor
 
 from ..cache import Cache
+from ..conformance.case import Mismatch
 from ..reference import formats
-
-SELECT_TOLERANCE = 1e-3  # of the row's largest absolute score
-ATTEND_TOLERANCE = 1e-2  # relative L2 error of a token
-
-
-class Mismatch(AssertionError):
-    """A result is not the reference's."""
 
 
 def require(what: str, error: float, tolerance: float) -> float:

@@ -11,9 +11,9 @@ import time
 import torch
 
 from .. import dispatch
+from ..conformance.case import Mismatch
 from ..errors import UnsupportedError
 from ..plan import current
-from .checks import Mismatch
 from .scene import Pool, Scene
 from .stages import Stages
 from .timing import Call

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..conformance.checks import SCORE_TOLERANCE
 from ..reference import formats
-from . import checks
 from .scene import Sample, Scene
 from .timing import Call, time_us
 from .workloads import PAGE_SIZE
@@ -101,7 +101,7 @@ class Peers:
             row = score(sample.copy)[sample.token, : len(sample.scores)]
             return float((row - sample.scores).abs().max() / sample.scores.abs().max())
 
-        self.scene.check("scores", error, checks.SELECT_TOLERANCE)
+        self.scene.check("scores", error, SCORE_TOLERANCE)
         return self._time([functools.partial(score, copy) for copy in range(self.scene.copies)])
 
     def _time_topk(self, score: Stage, topk: Stage) -> float:

@@ -1,13 +1,13 @@
 """The benchmark's JSON report, and its text form."""
 
-import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import arguments
+from ..conformance.case import Mismatch
 from ..errors import InputError, UnsupportedError
-from .checks import Mismatch
 from .workloads import K, Workload
 
 FORMAT, VERSION = "portable-nsa-bench", 1
@@ -90,12 +90,7 @@ def lines(row: Row) -> Iterator[str]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    try:
-        report = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path}: not valid JSON: {error}") from None
+    report = arguments.json_file(path)
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise InputError(f"{path}: expected a report of `portable-nsa bench --json`")
     if report.get("version") != VERSION:

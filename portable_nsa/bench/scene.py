@@ -10,6 +10,7 @@ from torch import Tensor
 from ..batch import Batch
 from ..cache import Cache
 from ..config import Config
+from ..conformance.checks import ATTENTION_TOLERANCE, SCORE_TOLERANCE
 from ..reference import formats
 from . import checks
 from .workloads import PAGE_SIZE, Workload
@@ -124,7 +125,7 @@ class Scene:
             names = sample.slots if as_slots else torch.arange(len(sample.slots), device=self.device)
             return checks.selection_error(sample.scores, names, picks[sample.copy][sample.token], self.config.topk)
 
-        return self.check("picks", error, checks.SELECT_TOLERANCE)
+        return self.check("picks", error, SCORE_TOLERANCE)
 
     def check_outputs(self, picks: Sequence[Tensor], outs: Sequence[Tensor], as_slots: bool = False) -> float:
         def error(sample: Sample) -> float:
@@ -133,7 +134,7 @@ class Scene:
             out = outs[sample.copy][sample.token, : self.config.heads]
             return checks.attention_error(self.cache, slots, self.q[sample.token], out)
 
-        return self.check("output", error, checks.ATTEND_TOLERANCE)
+        return self.check("output", error, ATTENTION_TOLERANCE)
 
     def check(self, what: str, error: Callable[[Sample], float], tolerance: float) -> float:
         return max(checks.require(f"{what} of token {s.token}", error(s), tolerance) for s in self.samples)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from .. import Cache, Config, SparseAttention, arguments, table_width
 from ..batch import MAX_TREE_NODES
-from ..bench import checks
 from ..cache import INDEX_FORMATS, LATENT_FORMATS
 from ..config import _PRESETS
+from ..conformance.case import Mismatch
+from ..conformance.checks import ATTENTION_TOLERANCE, SCORE_TOLERANCE
 from ..errors import InputError
 from ..plan import current
 from . import common
@@ -52,20 +53,21 @@ def run(args: argparse.Namespace) -> int:
     prompts = _prompts(job["requests"], job["context"], job["new_tokens"])
     limits = [min(prompt + job["new_tokens"], job["context"]) for prompt in prompts]
     job.update(prompts=prompts, stopped_by_context=sum(limit == job["context"] for limit in limits))
-    report = {"format": FORMAT, "version": VERSION, "environment": common.environment(device), "job": job}
+    environment = common.environment(device)
+    report = {"format": FORMAT, "version": VERSION, "environment": environment, "job": job}
     report.update(config=dataclasses.asdict(config))
     say = (lambda text: None) if args.json else (lambda text: print(text, flush=True))
     done, mismatch = [], None
     with current(device), torch.no_grad():
         attn = SparseAttention(config, device=device, kernels=kernels)
         server = Server(attn, *_allocate(config, limits, job, device), prompts, limits, kernels, args.tbo)
-        say(f"{common.headline(common.environment(device))}\n{_describe_job(config, job)}\n")
+        say(f"{common.headline(environment)}\n{_describe_job(config, job)}\n")
         chunk_size = 8192 if device.type == "cuda" else 1024
         try:
             for phase in phases.serve(server, chunk_size, Drafter(args.drafts, args.tree, device)):
                 done.append(phase)
                 say(_describe_phase(phase))
-        except checks.Mismatch as error:
+        except Mismatch as error:
             mismatch = str(error)
     say(f"\nFAILED: {mismatch}" if mismatch else f"\nPASSED: {_describe_end(job)}")
     if args.json:
@@ -162,5 +164,5 @@ def _describe_phase(phase: phases.Phase) -> str:
 def _describe_end(job: dict[str, Any]) -> str:
     return (
         f"{job['requests']} requests finished, {job['stopped_by_context']} at the context limit. "
-        f"Allowed errors: select {checks.SELECT_TOLERANCE:.0e}, attend {checks.ATTEND_TOLERANCE:.0e}"
+        f"Allowed errors: select {SCORE_TOLERANCE:.0e}, attend {ATTENTION_TOLERANCE:.0e}"
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
+from .. import arguments
 from ..errors import InputError
 
 FORMAT, VERSION = "portable-nsa-conformance", 1
@@ -55,12 +56,7 @@ class Report:
     @classmethod
     def read(cls, path: Path) -> "Report":
         """Fields that a later release adds within a version are ignored."""
-        try:
-            record = json.loads(path.read_bytes())
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-        except ValueError as error:
-            raise InputError(f"{path}: not valid JSON: {error}") from None
+        record = arguments.json_file(path)
         if not isinstance(record, dict) or record.get("format") != FORMAT:
             raise InputError(f"{path}: not a conformance report, whose format is '{FORMAT}'")
         if record.get("version") != VERSION:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ... import Cache, accept
 from ...bench import checks
+from ...conformance.case import Mismatch
+from ...conformance.checks import ATTENTION_TOLERANCE, SCORE_TOLERANCE
 from ...reference import formats
 from .model import Drafter
 from .server import Attended, Server, Verified
@@ -41,7 +43,7 @@ class Audit:
         )
         for name, values in expected._asdict().items():
             if not torch.equal(getattr(result, name), values):
-                raise checks.Mismatch(f"accept: its {name} are not the reference's at step {step}")
+                raise Mismatch(f"accept: its {name} are not the reference's at step {step}")
 
     def cache(self) -> None:
         """Each request's latest rows are those of the tokens that it emitted."""
@@ -54,7 +56,7 @@ class Audit:
             rows = self._rebuilt(server.history[request], positions, positions)
             for read in (formats.read_latent, formats.read_index):
                 if not torch.equal(read(server.cache, slots), read(rows, _positions(positions))):
-                    raise checks.Mismatch(f"cache: request {request}'s rows are not those of its tokens")
+                    raise Mismatch(f"cache: request {request}'s rows are not those of its tokens")
 
     def _token(self, request: int, sequence: Tensor, stored_at: Tensor, picks: Tensor, out: Tensor) -> None:
         """The last token of `sequence`. A tree's nodes are stored at other positions than their own."""
@@ -62,10 +64,10 @@ class Audit:
         q, index_q, weights = (values[0] for values in self.server.model.queries(sequence[-1:]))
         scores = checks.scores(self._rebuilt(sequence, positions[:0], positions), positions, index_q, weights)
         error = checks.selection_error(scores, stored_at, picks, self.server.attn.config.topk)
-        self.select_error = max(self.select_error, checks.require(f"picks of {who}", error, checks.SELECT_TOLERANCE))
+        self.select_error = max(self.select_error, checks.require(f"picks of {who}", error, SCORE_TOLERANCE))
         picked = torch.searchsorted(stored_at, picks[picks >= 0].long())
         error = checks.attention_error(self._rebuilt(sequence, picked, picked[:0]), _positions(picked), q, out)
-        self.attend_error = max(self.attend_error, checks.require(f"output of {who}", error, checks.ATTEND_TOLERANCE))
+        self.attend_error = max(self.attend_error, checks.require(f"output of {who}", error, ATTENTION_TOLERANCE))
         self.tokens += 1
 
     def _rebuilt(self, sequence: Tensor, latent_at: Tensor, index_at: Tensor) -> Cache:
