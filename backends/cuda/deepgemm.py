@@ -54,11 +54,10 @@ def score(library: ModuleType, settings: Settings, call: ScoreCall) -> Iterator[
     width = max(1, blocks(tokens.shape.capacity, _SPLIT)) * _SPLIT
     # DeepGEMM allocates the scores, so two passes' are alive at once.
     step = max(1, min(_MOST_TOKENS, tokens.shape.workspace_bytes // (2 * 4 * (width + width // _PAGE))))
-    for first in range(0, call.num_tokens, step):
-        rows = slice(first, min(first + step, call.num_tokens))
+    for rows in vendor.chunks(call.num_tokens, step):
         pages, lengths = checked_pages(call, rows, width)
         schedule = library.get_paged_mqa_logits_metadata(lengths, _PAGE, library.get_num_sms())
         scores = library.fp8_fp4_paged_mqa_logits(
             (queries[rows], None), keys, weights[rows], lengths, pages, schedule, width
         )
-        yield finished(call, scores, lengths, first)
+        yield finished(call, scores, lengths, rows.start)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from portable_nsa.backends.shared.vendor import unmet
 from portable_nsa.cache import Layout
 from portable_nsa.ops import Problem, ScoreCall, TopkCall
 from portable_nsa.tokens import Shape
@@ -22,11 +23,11 @@ def objections(problem: Problem) -> list[str]:
     config, plan, cache = problem.config, problem.plan, problem.cache
     assert config and plan and cache
     needed = 4 * plan.schedule.scratch
-    checks = {
-        f"takes at most 128 index heads, not {config.index_heads}": config.index_heads <= 128,
-        f"needs workspace_bytes of at least {needed} for this table": needed <= plan.workspace_bytes,
-    }
-    reasons = support.inputs(problem) + support.index_keys(config, cache) + support.unmet(checks)
+    needs = [
+        (config.index_heads <= 128, f"takes at most 128 index heads, not {config.index_heads}"),
+        (needed <= plan.workspace_bytes, f"needs workspace_bytes of at least {needed} for this table"),
+    ]
+    reasons = support.inputs(problem) + support.index_keys(config, cache) + unmet(needs)
     return reasons or support.compilation(_program(config.index_heads, plan, cache))
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from portable_nsa.backends.shared.vendor import unmet
 from portable_nsa.cache import Layout
 from portable_nsa.config import Config
 from portable_nsa.errors import UnsupportedError
@@ -11,34 +12,30 @@ from portable_nsa.tokens import Shape
 from .launch import Program
 
 
-def unmet(checks: dict[str, bool]) -> list[str]:
-    return [reason for reason, holds in checks.items() if not holds]
-
-
 def inputs(problem: Problem) -> list[str]:
-    return unmet({f"takes bf16 inputs, not {problem.dtype}": problem.dtype == torch.bfloat16})
+    return unmet([(problem.dtype == torch.bfloat16, f"takes bf16 inputs, not {problem.dtype}")])
 
 
 def latent_rows(config: Config, cache: Layout) -> list[str]:
     return unmet(
-        {
-            f"takes a latent_dim of 512, not {config.latent_dim}": config.latent_dim == 512,
-            f"takes a rope_dim of 64 or 0, not {config.rope_dim}": config.rope_dim in (0, 64),
-            "takes 'plain' or 'fp8' latent rows, not 'fp8_raw'": cache.latent_format != "fp8_raw",
-            f"takes e4m3fn, not {cache.fp8}": cache.latent_format == "plain" or cache.fp8 == torch.float8_e4m3fn,
-            "needs latent rows on 16-byte boundaries": cache.latent_alignment == 16,
-        }
+        [
+            (config.latent_dim == 512, f"takes a latent_dim of 512, not {config.latent_dim}"),
+            (config.rope_dim in (0, 64), f"takes a rope_dim of 64 or 0, not {config.rope_dim}"),
+            (cache.latent_format != "fp8_raw", "takes 'plain' or 'fp8' latent rows, not 'fp8_raw'"),
+            (cache.latent_format == "plain" or cache.fp8 == torch.float8_e4m3fn, f"takes e4m3fn, not {cache.fp8}"),
+            (cache.latent_alignment == 16, "needs latent rows on 16-byte boundaries"),
+        ]
     )
 
 
 def index_keys(config: Config, cache: Layout) -> list[str]:
     return unmet(
-        {
-            f"takes an index_dim of 128, not {config.index_dim}": config.index_dim == 128,
-            "takes fp8 index keys, not plain ones": cache.index_format != "plain",
-            f"takes e4m3fn, not {cache.fp8}": cache.fp8 == torch.float8_e4m3fn,
-            "needs index pages on 16-byte boundaries": cache.index_alignment == 16,
-        }
+        [
+            (config.index_dim == 128, f"takes an index_dim of 128, not {config.index_dim}"),
+            (cache.index_format != "plain", "takes fp8 index keys, not plain ones"),
+            (cache.fp8 == torch.float8_e4m3fn, f"takes e4m3fn, not {cache.fp8}"),
+            (cache.index_alignment == 16, "needs index pages on 16-byte boundaries"),
+        ]
     )
 
 
