@@ -98,7 +98,6 @@ class _Step:
         stored: dict[str, Any] = {"page_size": page, "latent_format": latent_format, "index_format": index_format}
         stored["hadamard"] = config.index_dim.bit_count() == 1
         self.cache = Cache.allocate(config, width, fp8=target.fp8, device=device, **stored)
-        self._stored: dict[str, Any] = stored | {"fp8": target.fp8}
         orders = [torch.randperm(width, generator=self._generator, device="cpu") for _ in range(requests)]
         table, limits = torch.stack(orders).to(device, torch.int32), (requests, self.count)
         schedule = Schedule.fit(config, width * page, *limits, _WORKSPACE_BYTES, False)
@@ -122,10 +121,6 @@ class _Step:
 
     def unwritten(self, *shape: int) -> Tensor:
         return torch.full(shape, -7, dtype=torch.int32, device=self.device)
-
-    def copy_of_cache(self) -> Cache:
-        latent, index = copy.deepcopy((self.cache.latent, self.cache.index))
-        return Cache.wrap(self.config, latent, index, **self._stored)
 
 
 def _kinds(operation: str, target: Target) -> tuple[_Kind, ...]:
@@ -168,7 +163,7 @@ def _same_outputs(step: _Step, kernel: Kernel, operation: str, call: Any, *outpu
 
 
 def _same_cache(step: _Step, kernel: Kernel, operation: str, call: StoreCall | CommitCall) -> None:
-    expected = step.copy_of_cache()
+    expected = copy.deepcopy(step.cache)
     kernel.run(call)
     step.reference[operation].run(call._replace(cache=expected))
     layout = step.cache._layout
