@@ -23,10 +23,10 @@ from portable_nsa.cli import common
 from portable_nsa.conformance import provenance
 from portable_nsa.conformance.report import Report, Result, Status
 
+from .packages import NOT_RUN
 from .targets import Target
 
 ROOT = Path(__file__).resolve().parents[1]
-SKIPPED = 77  # automake's exit status for a test that cannot run here
 _GRACE_SECONDS = 15
 _CASE_ID = re.compile(r"\[(?P<kernels>[^/\]]+)-(?P<case>[a-z]+/[^\]]+)\]$")
 
@@ -74,7 +74,7 @@ def _run_command(target: Target, command: str, device: str, deadline: float, rep
         written = Path(folder, "report")
         words = [re.sub("{json}|{junit}", lambda _: str(written), word) for word in shlex.split(command)]
         status, last_line = _execute(target, [word.replace("{device}", device) for word in words], deadline)
-        if status == SKIPPED:
+        if status == NOT_RUN:
             raise Absent(last_line)
         ending = f"was stopped after {target.minutes:g} minutes" if status is None else f"exited with status {status}"
         try:

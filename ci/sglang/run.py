@@ -7,26 +7,16 @@ import hashlib
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from .. import packages
+
 HERE = Path(__file__).resolve().parent
-BUILD = HERE.parents[1] / "build" / "sglang"
 NEED_TORCH = "compressed-tensors==0.18.0", "xgrammar==0.2.9"  # so they are installed without their dependencies
-NOT_RUN = 77
 
 
 def installed(name: str, *pip_arguments: str) -> str:
-    """A folder for PYTHONPATH. An install that is cut short leaves none."""
-    if not (folder := BUILD / name).exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
-            quiet = "--quiet", "--no-compile", "--no-warn-conflicts", "--disable-pip-version-check"
-            subprocess.check_call(
-                [sys.executable, "-m", "pip", "install", *quiet, "-t", f"{scratch}/site", *pip_arguments]
-            )
-            os.rename(f"{scratch}/site", folder)
-    return str(folder)
+    return packages.installed(f"sglang/{name}", "--no-compile", *pip_arguments)
 
 
 def main(version: str, *arguments: str) -> int:
@@ -40,7 +30,7 @@ def main(version: str, *arguments: str) -> int:
         ]
     except subprocess.CalledProcessError:
         print(f"pip could not install SGLang {version} and what it imports")
-        return NOT_RUN
+        return packages.NOT_RUN
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the environment's may belong to packages that these paths hide
