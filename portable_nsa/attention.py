@@ -248,9 +248,11 @@ class SparseAttention:
         def run() -> None:
             if not call.num_tokens:
                 _fill(call.out, -1)
-                return
-            for scores in score.run(call):
-                pick.run(scores)
+            elif score.select and score.select is pick.select:
+                score.select(call)
+            else:
+                for scores in score.run(call):
+                    pick.run(scores)
 
         return run
 

@@ -176,6 +176,7 @@ class Kernel:
     preferred: Callable[[Problem], bool] = _always  # if not, it serves only where no preferred kernel does
     packs: bool = False  # score: whether it yields packed scores
     rounds_queries: bool = False  # attend: whether it computes in fp8, for which docs/hardware.md gives a tolerance
+    select: Callable[[ScoreCall], None] | None = None  # score, topk: runs in place of both, if both have this same one
 
 
 # A provider is a module with `load(target) -> Kernels`. Whatever `load` or the import raises is why it is unusable.

@@ -8,7 +8,7 @@ import torch
 
 import portable_nsa as nsa
 from portable_nsa import target
-from portable_nsa.backends.cuda.hopper import launch, nvrtc, support
+from portable_nsa.backends.cuda.hopper import driver, launch, nvrtc, passes, support
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
 from portable_nsa.target import Target
 
@@ -32,7 +32,8 @@ def launched(config, requests, new, context, *, table_page=64, tree=False, **for
     }
     with (
         mock.patch.object(target, "CPU", H100),
-        mock.patch.object(launch, "_call"),
+        mock.patch.object(driver, "_call"),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
         mock.patch.multiple(launch.Program, **stand_ins),
     ):
         table, prefixes = torch.zeros(requests, context // table_page, dtype=torch.int32), [context - new] * requests
@@ -44,7 +45,8 @@ def launched(config, requests, new, context, *, table_page=64, tree=False, **for
         shapes = (config.heads, width), (width,), (config.index_heads, 128), (128,), (config.index_heads,)
         inputs = (torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in shapes)
         attn(attn.plan(batch), nsa.Cache.allocate(config, 1, device="cpu", **formats), *inputs)
-    return programs
+    in_passes = [program for program in programs if programs.count(program) > 1]
+    return programs + [program.relayed for program in in_passes] + [passes.post()] * bool(in_passes)
 
 
 def report(program):
@@ -54,7 +56,7 @@ def report(program):
 
 
 def check(programs):
-    assert {program.name.partition("_")[0] for program in programs} == {"store", "score", "topk", "attend"}
+    assert {program.name.partition("_")[0] for program in programs} >= {"store", "score", "topk", "attend"}
     for program in programs:
         # The compiler only remarks on what costs most: serialised products, and register limits that it ignored.
         assert not re.search("warning|Performance Loss|ignored", report(program)), report(program)

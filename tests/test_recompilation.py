@@ -87,7 +87,7 @@ def main():
     import triton
 
     from ci.hardware.cards import CARDS, pretend
-    from portable_nsa.backends.cuda.hopper import launch
+    from portable_nsa.backends.cuda.hopper import driver, launch
 
     variants = defaultdict(set)
 
@@ -102,7 +102,8 @@ def main():
     with (
         pretend(CARDS["sm_90"], launch=None),
         mock.patch.multiple(launch.Program, launch=note_cuda, cubin=b""),
-        mock.patch.object(launch, "_call"),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
+        mock.patch.object(driver, "_call"),
     ):
         choices = "portable", "native"
         missed = [missed_by_warming(kernels, variants, *kind) for kernels in choices for kind in ((8, 4), (64, 1))]

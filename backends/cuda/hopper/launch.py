@@ -1,23 +1,16 @@
-"""Specialises this folder's kernels and launches them through the CUDA driver, on torch's current stream."""
+"""Specialises this folder's kernels, and launches them on torch's current stream."""
 
-import contextlib
-import ctypes
 import functools
 import struct
 import weakref
 from importlib import resources
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from portable_nsa.tokens import SCORE_TILE, Fault, Tokens
 
-from . import nvrtc, wgmma
+from . import driver, nvrtc, wgmma
 
-_INVALID_CONTEXT = 201
-_MAX_THREADS_PER_BLOCK, _ALLOW_LARGE_CLUSTERS = 0, 14  # function attributes
-_CLUSTER_DIMENSION, _OVERLAP_PREDECESSOR = 4, 6  # launch attributes
-_HEADERS = ("ptx.cuh", "tokens.cuh", "attend.cuh", "quantise.cuh")
+_HEADERS = ("ptx.cuh", "tokens.cuh", "attend.cuh", "quantise.cuh", "passes.cuh")
 # As in tokens.cuh.
 _TOKEN_ARRAYS = [
     "rows",
@@ -35,19 +28,7 @@ _TOKEN_ARRAYS = [
     "faults",
 ]
 # The `struct` formats of Tokens and TensorMap. Packing b"" gives zeros, which stand for none.
-_MAP_BYTES = 128
-TOKENS, TENSOR_MAP = f"{8 * (len(_TOKEN_ARRAYS) + 3)}s", f"{_MAP_BYTES}s"
-_BYTES, _SWIZZLE_128, _PROMOTE_256 = 0, 3, 3  # of tensor maps
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid_and_block", ctypes.c_uint * 6),
-        ("dynamic_shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_char_p),
-        ("attribute_count", ctypes.c_uint),
-    )
+TOKENS, TENSOR_MAP = f"{8 * (len(_TOKEN_ARRAYS) + 3)}s", f"{driver.MAP_BYTES}s"
 
 
 class Program:
@@ -55,8 +36,7 @@ class Program:
 
     def __init__(self, name: str, constants: dict[str, int]) -> None:
         self.name, self.constants = name, constants
-        self._loaded: dict[int, tuple[ctypes.c_void_p, int]] = {}
-        self._capacities: dict[tuple[int, int], int] = {}
+        self._loaded: dict[int, driver.Function] = {}
 
     def sources(self) -> tuple[str, dict[str, str]]:
         """The kernel's text and its headers."""
@@ -71,35 +51,28 @@ class Program:
     def cubin(self) -> bytes:
         return nvrtc.build(self.name, *self.sources())
 
+    @property
+    def relayed(self) -> "Program":
+        """The variant that reads its parameters from a mailbox. See passes.py."""
+        return program(self.name, **self.constants | {"RELAYED": True})
+
+    def load(self, device: int) -> driver.Function:
+        if (function := self._loaded.get(device)) is None:
+            function = self._loaded[device] = driver.Function(device, self.cubin, self.name)
+        return function
+
     def launch(self, device: int, blocks: int, params: bytes, cluster: int = 1) -> None:
-        """The blocks may start before the stream's previous kernel ends. Each kernel waits for it."""
-        function, threads = self._loaded.get(device) or self._load(device)
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        config = _launch_config(blocks, threads, cluster, stream)
-        _call(device, "cuLaunchKernelEx", config, function, ctypes.byref(ctypes.c_char_p(params)), None)
+        self.load(device).launch(driver.current_stream(device), blocks, cluster, params)
 
     def largest_cluster(self, device: int, clusters: int, most: int) -> int:
         """The most blocks that each of `clusters` can have while all run at once, which differs from chip to chip."""
-        function, threads = self._loaded.get(device) or self._load(device)
-        for size in range(most, 1, -1):
-            if (device, size) not in self._capacities:
-                count, config = ctypes.c_int(), _launch_config(size, threads, size, 0)
-                with contextlib.suppress(RuntimeError):  # a size that this chip refuses has a capacity of 0
-                    _call(device, "cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
-                self._capacities[device, size] = count.value
-            if self._capacities[device, size] >= clusters:
-                return size
-        return 1
+        return next((size for size in range(most, 1, -1) if self.load(device).capacity(size) >= clusters), 1)
 
-    def _load(self, device: int) -> tuple[ctypes.c_void_p, int]:
-        module, function, threads = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
-        _call(device, "cuModuleLoadData", ctypes.byref(module), self.cubin)
-        _call(device, "cuModuleGetFunction", ctypes.byref(function), module, self.name.encode())
-        _call(device, "cuFuncSetAttribute", function, _ALLOW_LARGE_CLUSTERS, 1)
-        # Launch bounds state the block's size.
-        _call(device, "cuFuncGetAttribute", ctypes.byref(threads), _MAX_THREADS_PER_BLOCK, function)
-        self._loaded[device] = function, threads.value
-        return self._loaded[device]
+
+class Grid(NamedTuple):
+    kernel: Program
+    blocks: int
+    cluster: int  # its size
 
 
 @functools.cache
@@ -121,43 +94,3 @@ def pack_tokens(tokens: Tokens) -> bytes:
         fields = tokens.table.data_ptr(), tokens.table.stride(0), *arrays, tokens.shape.max_tokens
         packed = _packed_tokens[tokens] = struct.pack(f"{len(fields)}q", *fields)
     return packed
-
-
-@functools.lru_cache(maxsize=4096)
-def tensor_map(device: int, address: int, page_stride: int, slots: int, rows: int, box_rows: int) -> bytes:
-    """The `TensorMap` of pages that start with rows of 128 bytes. Its boxes land `swizzled`."""
-    buffer = ctypes.create_string_buffer(_MAP_BYTES + 64)
-    start, pages = -ctypes.addressof(buffer) % 64, slots // rows
-    # A single page's stride is never used, and torch leaves it arbitrary.
-    sizes = struct.pack("3q", 128, rows, pages)
-    strides = struct.pack("2q", 128, page_stride if pages > 1 else 128 * rows)
-    box, steps = struct.pack("3I", 128, box_rows, 1), struct.pack("3I", 1, 1, 1)
-    layout = _BYTES, 3, ctypes.c_void_p(address), sizes, strides, box, steps
-    _call(device, "cuTensorMapEncodeTiled", ctypes.byref(buffer, start), *layout, 0, _SWIZZLE_128, _PROMOTE_256, 0)
-    return buffer.raw[start : start + _MAP_BYTES]
-
-
-@functools.lru_cache(maxsize=4096)
-def _launch_config(blocks: int, threads: int, cluster: int, stream: int) -> Any:
-    attributes = [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1) + [(_OVERLAP_PREDECESSOR, 1, 0, 0)]
-    packed = b"".join(struct.pack("i4x3I52x", *attribute) for attribute in attributes)
-    return ctypes.pointer(_LaunchConfig((blocks, 1, 1, threads, 1, 1), 0, stream, packed, len(attributes)))
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(device: int, name: str, *args: Any) -> None:
-    driver = _driver()
-    status = getattr(driver, name)(*args)
-    if status == _INVALID_CONTEXT:  # a thread gets its context only with its first runtime call
-        context = ctypes.c_void_p()
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-        driver.cuCtxSetCurrent(context)
-        status = getattr(driver, name)(*args)
-    if status:
-        text = ctypes.c_char_p()
-        driver.cuGetErrorString(status, ctypes.byref(text))
-        raise RuntimeError(f"{name} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")

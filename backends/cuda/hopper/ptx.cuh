@@ -177,6 +177,11 @@ DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, u64 
 struct __align__(64) TensorMap {
   u8 bytes[128];
 
+  // One in global memory needs these: after it is written, and in each block before it is used.
+  DEVICE static void release() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
+  DEVICE void acquire() const {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(this) : "memory");
+  }
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
   DEVICE void copy_box(u32 to, int x, int y, int z, Barrier& landed, u64 policy) const {
     asm volatile(

@@ -4,6 +4,7 @@
 // of a group's tokens are its columns, so a group reads its keys once. TEAMS warpgroups take steps in turn, and hide
 // each other's sums behind their products. Each is fed by a warp of its own through a ring of STAGES, which fills while
 // the teams quantise the group's queries. One more warp scouts the groups ahead, to bring their inputs into the caches.
+#include "passes.cuh"
 #include "quantise.cuh"
 #include "tokens.cuh"
 #include "wgmma.cuh"
@@ -27,7 +28,6 @@ struct Params {
   i64 weight_token_stride, weight_head_stride, weight_type;  // 0: fp32, 1: bf16, 2: fp16
   i64 query_tokens;
   float* scores;
-  i64 pass;
 };
 
 struct Shared {
@@ -48,7 +48,7 @@ struct Group {
 };
 
 // Calls `visit(group)` for each of the block's groups. Every warp walks them by itself.
-template <class Visit> DEVICE void each_group(const Params& p, Visit visit) {
+template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit visit) {
   const Tokens& tokens = p.tokens;
   const int lane = threadIdx.x % 32, max_tokens = tokens.max_tokens;
   // The first token from `first` on, of `span`, whose tiles end after `tile`. A round tries 128 of them.
@@ -61,8 +61,8 @@ template <class Visit> DEVICE void each_group(const Params& p, Visit visit) {
   const int first_stride = (max_tokens + 127) / 128;
   int first_stops[4];
   stops_of(0, first_stride, first_stops);
-  const u32 first = warp_uniform(tokens.pass_starts[p.pass]) * u32(STEPS_PER_TILE);
-  const u32 steps = warp_uniform(tokens.pass_starts[p.pass + 1]) * u32(STEPS_PER_TILE) - first;
+  const u32 first = warp_uniform(tokens.pass_starts[pass]) * u32(STEPS_PER_TILE);
+  const u32 steps = warp_uniform(tokens.pass_starts[pass + 1]) * u32(STEPS_PER_TILE) - first;
   const u32 each = steps / gridDim.x, spare = steps % gridDim.x;
   u32 step = first + each * blockIdx.x + min(spare, blockIdx.x);
   const u32 stop = step + each + (blockIdx.x < spare);
@@ -142,10 +142,10 @@ struct Pages {
   }
 };
 
-DEVICE void feed(const Params& p, Shared& s, int team) {
+DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
   constexpr int AHEAD = 4, STRIDE = TEAMS * STEP;  // the table is read AHEAD steps at a time, a batch before its use
   Ring<STAGES> ring;
-  each_group(p, [&](const Group& group) {
+  each_group(p, pass, [&](const Group& group) {
     Pages pages[AHEAD], next[AHEAD];
     UNROLL for (int i = 0; i < AHEAD; ++i) next[i].look_up(group, group.first_key_of(team) + i * STRIDE);
     for (int key = group.first_key_of(team); key < group.stop_key;) {
@@ -167,8 +167,8 @@ DEVICE i64 weight_index(const Params& p, int token, int head) {
   return token * p.weight_token_stride + head * p.weight_head_stride;
 }
 
-DEVICE void scout(const Params& p) {
-  each_group(p, [&](const Group& group) {
+DEVICE void scout(const Params& p, int pass) {
+  each_group(p, pass, [&](const Group& group) {
     const int lane = threadIdx.x % 32, position = group.first_key + lane * STEP;
     if (position < group.stop_key) prefetch(group.table + u32(position) / TABLE_PAGE);
     for (int i = lane; i < group.members * HEADS; i += 32) {
@@ -283,15 +283,18 @@ DEVICE void hide_other_branches(const Tokens& tokens, const Group& group) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_constant__ Pass<Params> given) {
   __shared__ __align__(1024) Shared s;
+  const Params& p = given.params();
+  const int pass = given.index;
   // A later pass starts after the first has read the plan, so it can see at once that it has no work.
-  if (p.pass > 0 && p.tokens.pass_starts[p.pass] == p.tokens.pass_starts[p.pass + 1]) return leave();
+  if (pass > 0 && p.tokens.pass_starts[pass] == p.tokens.pass_starts[pass + 1]) return leave();
   if (threadIdx.x < TEAMS * STAGES) {
     const int team = threadIdx.x / STAGES, stage = threadIdx.x % STAGES;
     s.filled[team][stage].init(BOXES ? 1 : 32), s.emptied[team][stage].init(128);
     Barrier::publish();
   }
+  if (BOXES && RELAYED && threadIdx.x == 32) p.pages.acquire();
   if (BOXES && threadIdx.x == 32) p.pages.prefetch();
   p.tokens.prefetch_facts();
   __syncthreads();
@@ -302,14 +305,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_cons
   if (warp < 4 * TEAMS) {
     raise_registers<152>();
     Ring<STAGES> ring;
-    each_group(p, [&](const Group& group) {
+    each_group(p, pass, [&](const Group& group) {
       quantise_queries(p, s, group);
       score_keys(s, group, warp / 4, ring);
       if (TREES) hide_other_branches(p.tokens, group);
     });
   } else {
     lower_registers<56>();
-    if (warp % 4 < TEAMS) feed(p, s, warp % 4);
-    else scout(p);
+    if (warp % 4 < TEAMS) feed(p, s, pass, warp % 4);
+    else scout(p, pass);
   }
 }

@@ -12,11 +12,14 @@ from portable_nsa.ops import Problem, ScoreCall, TopkCall
 from portable_nsa.tokens import Shape
 
 from . import support, tuning
-from .launch import TENSOR_MAP, TOKENS, Program, constants, pack_tokens, program, tensor_map
+from .driver import tensor_map
+from .launch import TENSOR_MAP, TOKENS, Grid, Program, constants, pack_tokens, program
 
 _STEP = 64  # keys that the kernel takes at once
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PARAMS = struct.Struct(f"{TENSOR_MAP}{TOKENS}13q24x")  # the map's alignment rounds the size up to 384
+# The map's alignment rounds both sizes up to multiples of 64.
+PARAMS = struct.Struct(f"{TENSOR_MAP}{TOKENS}12q32x")
+_PASS = struct.Struct(f"{PARAMS.size}sq56x")
 
 
 def objections(problem: Problem) -> list[str]:
@@ -28,7 +31,7 @@ def objections(problem: Problem) -> list[str]:
         (needed <= plan.workspace_bytes, f"needs workspace_bytes of at least {needed} for this table"),
     ]
     reasons = support.inputs(problem) + support.index_keys(config, cache) + unmet(needs)
-    return reasons or support.compilation(_program(config.index_heads, plan, cache))
+    return reasons or support.pass_compilation(plan, _program(config.index_heads, plan, cache))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,6 +41,7 @@ def _program(heads: int, plan: Shape, cache: Layout) -> Program:
         "score",
         HEADS=heads,
         GROUP=group,
+        RELAYED=False,
         BOXES=plan.page_size % _STEP == 0 and cache.index_format == "fp8",
         **constants(tuning.score(read_once=plan.max_tokens <= group * plan.max_requests)),
         **support.index_constants(cache),
@@ -45,19 +49,25 @@ def _program(heads: int, plan: Shape, cache: Layout) -> Program:
     )
 
 
-def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
+def prepare(units: int, call: ScoreCall) -> tuple[Grid, bytes, torch.Tensor]:
+    """What all passes share: the grid, the parameters and the scratch."""
     tokens, cache, queries, weights, _ = call
     pages, device, schedule = cache._index, cache.device.index, tokens.shape.schedule
     assert pages is not None
     kernel = _program(weights.shape[1], tokens.shape, cache._layout)
     scratch = queries.new_empty(schedule.scratch, dtype=torch.float32)
     place = pages.data_ptr(), pages.stride(0), cache.num_slots
-    fields = (
+    params = PARAMS.pack(
         tensor_map(device, *place, cache.page_size, _STEP) if kernel.constants["BOXES"] else b"",
         pack_tokens(tokens),
         *(*place, queries.data_ptr(), *queries.stride()[:2]),
         *(weights.data_ptr(), *weights.stride(), _WEIGHT_TYPES[weights.dtype], call.num_tokens, scratch.data_ptr()),
     )
-    for index in range(schedule.passes):
-        kernel.launch(device, units, _PARAMS.pack(*fields, index))
+    return Grid(kernel, units, 1), params, scratch
+
+
+def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
+    grid, params, scratch = prepare(units, call)
+    for index in range(call.tokens.shape.schedule.passes):
+        grid.kernel.launch(call.cache.device.index, grid.blocks, _PASS.pack(params, index))
         yield call.packed(scratch, index)

@@ -49,6 +49,11 @@ def compilation(*programs: Program) -> list[str]:
     return []
 
 
+def pass_compilation(plan: Shape | None, *programs: Program) -> list[str]:
+    """`compilation`, of kernels that run once for each of the plan's passes."""
+    return compilation(*programs, *(each.relayed for each in programs if plan and plan.schedule.passes > 1))
+
+
 def latent_constants(rope_dim: int, cache: Layout) -> dict[str, int]:
     return {"FP8": cache.latent_format == "fp8", "ROPE": rope_dim, "PAGE": cache.page_size}
 

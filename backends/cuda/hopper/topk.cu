@@ -5,6 +5,7 @@
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms. The
 // list's length proves the threshold right; where none is (a row of ties, say), the same search runs over the whole
 // row.
+#include "passes.cuh"
 #include "tokens.cuh"
 
 constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WARPS * SPAN;
@@ -18,7 +19,7 @@ struct Params {
   const int* lengths;
   i64 live_rows;
   int* out;
-  i64 out_stride, rows, k, cache_slots, first_token, pass;  // pass is -1 for dense scores
+  i64 out_stride, rows, k, cache_slots, first_token;
 };
 
 struct Shared {
@@ -353,14 +354,16 @@ DEVICE void write_all_seen(const Sight& sight, int seen, int k, int* out) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_constant__ Pass<Params> given) {
   __shared__ __align__(128) Shared s;
+  const Params& p = given.params();
+  const int pass = given.index;  // -1 for dense scores
   // Packed scores come from a kernel that started after the plan was whole, so the plan can be read before it ends.
-  if (p.pass < 0) await_predecessor();
+  if (pass < 0) await_predecessor();
   admit_successor();
-  const int k = p.k, first = p.pass > 0 ? p.tokens.pass_tokens[p.pass] : 0;
-  const int stop = p.pass < 0 ? p.rows : min(int(p.rows), p.tokens.pass_tokens[p.pass + 1]);
-  if (p.pass > 0 && first + cluster_index() >= stop) return leave();
+  const int k = p.k, first = pass > 0 ? p.tokens.pass_tokens[pass] : 0;
+  const int stop = pass < 0 ? p.rows : min(int(p.rows), p.tokens.pass_tokens[pass + 1]);
+  if (pass > 0 && first + cluster_index() >= stop) return leave();
   Block block = {s};
   reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
   if (threadIdx.x % 32 < STAGES) s.landed[threadIdx.x / 32][threadIdx.x % 32].init(1);
@@ -375,7 +378,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
     int seen = 0;
     if (index < p.live_rows && p.tokens.slots) {
       const int token = p.first_token + index, position = p.tokens.positions[token];
-      if (p.pass >= 0) row.scores = p.scores + i64(p.tokens.score_offsets[token]) * SCORE_TILE;
+      if (pass >= 0) row.scores = p.scores + i64(p.tokens.score_offsets[token]) * SCORE_TILE;
       sight = Sight(p.tokens, token, p.cache_slots);
       seen = sight.visible ? position + 1 : 0;
       row.length = seen > k ? min(sight.visible, int(p.width)) : 0;

@@ -7,51 +7,57 @@ from portable_nsa.errors import InputError
 from portable_nsa.ops import Problem, TopkCall
 
 from . import support, tuning
-from .launch import TOKENS, Program, constants, pack_tokens, program
+from .launch import TOKENS, Grid, Program, constants, pack_tokens, program
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
-_PARAMS = struct.Struct(f"{TOKENS}12q")
+PARAMS = struct.Struct(f"{TOKENS}11q")
+_PASS = struct.Struct(f"{PARAMS.size}sq")
 
 
 def objections(problem: Problem) -> list[str]:
     if problem.width > MAX_K:
         return [f"selects at most {MAX_K}, not {problem.width}"]
     trees = bool(problem.plan and problem.plan.trees)
-    return support.compilation(
-        *(_program(settings, trees) for settings in (tuning.TOPK_FEW_ROWS, tuning.TOPK_MANY_ROWS))
-    )
+    programs = (_program(settings, trees) for settings in (tuning.TOPK_FEW_ROWS, tuning.TOPK_MANY_ROWS))
+    return support.pass_compilation(problem.plan if problem.packed else None, *programs)
 
 
 @functools.cache
 def _program(settings: tuning.Topk, trees: bool) -> Program:
     no_table = support.table_constants(None) | {"TREES": trees}
-    return program("topk", MAX_K=MAX_K, MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **no_table)
+    limits = {"MAX_K": MAX_K, "MAX_CLUSTER": tuning.MAX_CLUSTER}
+    return program("topk", RELAYED=False, **limits, **constants(settings), **no_table)
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(rows: int, trees: bool, in_passes: bool, units: int, device: int) -> tuple[Program, int, int]:
-    """The program, its blocks, and those that share a row."""
+def _choose(rows: int, trees: bool, in_passes: bool, units: int, device: int) -> Grid:
     settings, most = tuning.topk(rows, units)
     kernel = _program(settings, trees)
     cluster = kernel.largest_cluster(device, rows, most)
     # Most passes hold few of the rows, or none.
-    return kernel, cluster * (min(rows, settings.blocks * units) if in_passes else rows), cluster
+    return Grid(kernel, cluster * (min(rows, settings.blocks * units) if in_passes else rows), cluster)
 
 
-def run(units: int, call: TopkCall) -> None:
+def prepare(units: int, call: TopkCall) -> tuple[Grid, bytes]:
+    """What all passes share: the grid and the parameters."""
     scores, lengths, out, tokens, cache_slots, first_token, pass_index = call
     (rows, k), device = out.shape, out.get_device()
     if tokens is None or pass_index is None:
-        stride, width, pass_index, in_passes = scores.stride(0), scores.shape[1], -1, False
+        stride, width, in_passes = scores.stride(0), scores.shape[1], False
         if width > _MAX_WIDTH:
             raise InputError(f"scores: expected at most {_MAX_WIDTH} columns, got {width}")
     else:
         stride, width, in_passes = 0, tokens.shape.capacity, tokens.shape.schedule.passes > 1
-    params = _PARAMS.pack(
+    params = PARAMS.pack(
         b"" if tokens is None else pack_tokens(tokens),
         *(scores.data_ptr(), stride, width, lengths.data_ptr(), lengths.numel()),
-        *(out.data_ptr(), out.stride(0), rows, k, cache_slots, first_token, pass_index),
+        *(out.data_ptr(), out.stride(0), rows, k, cache_slots, first_token),
     )
-    kernel, blocks, cluster = _choose(rows, tokens is not None and tokens.shape.trees, in_passes, units, device)
-    kernel.launch(device, blocks, params, cluster)
+    return _choose(rows, tokens is not None and tokens.shape.trees, in_passes, units, device), params
+
+
+def run(units: int, call: TopkCall) -> None:
+    (kernel, blocks, cluster), params = prepare(units, call)
+    index = -1 if call.tokens is None or call.pass_index is None else call.pass_index
+    kernel.launch(call.out.get_device(), blocks, _PASS.pack(params, index), cluster)

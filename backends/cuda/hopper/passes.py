@@ -1,0 +1,58 @@
+"""Runs all passes of an eager `select` at the host's cost of two launches, however many passes there are.
+
+A CUDA graph holds the passes. Its kernels read their parameters from a mailbox on the device, which one small launch
+fills before each replay. So a graph depends on no tensor, and serves every layer and plan that has as many passes.
+"""
+
+import functools
+import struct
+import threading
+
+import torch
+
+from portable_nsa.ops import ScoreCall
+
+from . import score, topk
+from .driver import Graph, current_stream
+from .launch import Grid, Program, program
+
+_MAILBOX_BYTES = score.PARAMS.size + topk.PARAMS.size
+_POST = struct.Struct(f"q{_MAILBOX_BYTES}s")
+_PASS = struct.Struct("2q")
+
+
+def post() -> Program:
+    return program("post", BYTES=_MAILBOX_BYTES)
+
+
+def select(units: int, call: ScoreCall) -> None:
+    passes, device = call.tokens.shape.schedule.passes, call.cache.device.index
+    # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
+    if passes == 1 or torch.cuda.is_current_stream_capturing():
+        for scores in score.run(units, call):
+            topk.run(units, scores)
+        return
+    scoring, score_params, scratch = score.prepare(units, call)
+    picking, topk_params = topk.prepare(units, call.packed(scratch, 0))
+    stream = current_stream(device)
+    graph, mailbox = _relay(scoring, picking, passes, device, stream, threading.get_ident())
+    post().launch(device, 1, _POST.pack(mailbox.data_ptr(), score_params + topk_params))
+    graph.launch(stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _relay(
+    scoring: Grid, picking: Grid, passes: int, device: int, stream: int, thread: int
+) -> tuple[Graph, torch.Tensor]:
+    """Each stream and thread has its own, so that nothing else can write the mailbox between a post and its replay."""
+    mailbox = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device=device)
+    stages = []
+    for (kernel, blocks, cluster), offset in ((scoring, 0), (picking, score.PARAMS.size)):
+        kernel.load(device)  # an eager call is also the warm-up for a capture
+        stages.append((kernel.relayed.load(device), blocks, cluster, mailbox.data_ptr() + offset))
+    launches = (
+        (function, blocks, cluster, _PASS.pack(address, index))
+        for index in range(passes)
+        for function, blocks, cluster, address in stages
+    )
+    return Graph(device, launches), mailbox
