@@ -16,7 +16,6 @@ from .tokens import MAX_POSITIONS, NO_TOKEN, SCORE_TILE, Fault, Schedule, Shape,
 _Input = TypeVar("_Input", bound=Tensor | int | None)
 _ALREADY_CURRENT = contextlib.nullcontext()
 _FAULTS = {
-    Fault.ROW: "rows: a request's row is outside the table",
     Fault.SLOT: "table: an entry that a request uses is outside the cache",
     Fault.NEW_LENS: "new_lens: a length is negative, or their sum exceeds num_tokens",
     Fault.PARENTS: "parents: the root's parent is not -1, or a parent does not come before its child",
@@ -103,6 +102,8 @@ class Plan:
             return
         self._tokens.faults.zero_()
         causes = [cause for fault, cause in _FAULTS.items() if faults[fault]]
+        if faults[Fault.ROW]:
+            causes.insert(0, self._no_such_row(faults[Fault.ROW] - 2))
         if faults[Fault.CAPACITY]:
             causes.insert(0, self._too_long("a request", faults[Fault.CAPACITY]))
         error = CapacityError if faults[Fault.CAPACITY] or faults[Fault.ROW] or faults[Fault.SLOT] else InputError
@@ -154,6 +155,11 @@ class Plan:
                 longest, needed = request, prefixes[request] + reach
         if needed > self._tokens.shape.capacity:
             raise CapacityError(self._too_long(f"request {longest}", needed))
+
+    def _no_such_row(self, row: int) -> str:
+        if row < 0:
+            return "rows: a request's row is negative"
+        return f"rows: a request needs a table of at least {row + 1} rows, but it has {self._tokens.table.shape[0]}"
 
     def _too_long(self, who: str, needed: int) -> str:
         shape = self._tokens.shape

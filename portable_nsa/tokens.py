@@ -21,8 +21,8 @@ class Fault(enum.IntEnum):
     """The entries of `Tokens.faults`. Kernels only raise them; `Plan.check` reports and clears them."""
 
     CAPACITY = 0  # the most positions that a request needed and did not have
-    ROW = 1  # the others are 1 once seen
-    SLOT = 2
+    ROW = 1  # 2 more than the highest row outside the table, a negative row counting as -1
+    SLOT = 2  # the others are 1 once seen
     NEW_LENS = 3
     PARENTS = 4
 

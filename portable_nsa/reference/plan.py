@@ -32,7 +32,8 @@ def plan(call: PlanCall) -> None:
 
     real = prefix >= 0
     has_row = real & (row >= 0) & (row < tokens.table.shape[0])
-    tokens.faults[Fault.ROW] |= (real & ~has_row).any()
+    if (real & ~has_row).any():
+        tokens.faults[Fault.ROW].clamp_(min=int(row[real & ~has_row].max().clamp(-1, NO_TOKEN)) + 2)
     fits = has_row & (place < shape.capacity)
     if (has_row & ~fits).any():
         needed = int(place[has_row].max().clamp(max=NO_TOKEN)) + 1

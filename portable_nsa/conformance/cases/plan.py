@@ -138,8 +138,13 @@ def outruns_library_limit(subject: Subject) -> None:
 @GROUP.case()
 def row_outside_table(subject: Subject) -> None:
     scene = Scene(subject, _SETUP, Step([300, 300], 2))
-    step = Step([300, 300, 300, 300], 2, rows=[2, 1, -1, 2**31 - 1])
-    _reported(scene, step, scene.batch(step, on_device=True), CapacityError, "rows")
+    for rows, cause in (
+        ([2, 1, -1, 2**31 - 1], "rows: a request needs"),
+        ([2, 1, 6, -1], "at least 7 rows, but it has 2"),
+        ([0, 1, -9, -1], "row is negative"),
+    ):
+        step = Step([300] * 4, 2, rows=rows)
+        _reported(scene, step, scene.batch(step, on_device=True), CapacityError, cause)
 
 
 @GROUP.case()
