@@ -71,7 +71,7 @@ class Layer:
         config, device = self.config, self.device
         self._need("q", "latent", self.cache.latent)
         nope, rope = self.parts("q", q, (config.heads,))
-        width = config.topk if isinstance(picks, Tensor) and picks.shape[1:] == (config.topk,) else None
+        width = config.topk if isinstance(picks, Tensor) and picks.dim() and picks.shape[-1] == config.topk else None
         picks = self._rows("picks", picks, (width,), arguments.INTEGER_DTYPES)
         if picks.dtype != torch.int32:
             picks = picks.clamp(-1, 2**31 - 1).int()
@@ -81,10 +81,11 @@ class Layer:
             sink = arguments.tensor("sink", sink, (config.heads,), (torch.float32,), device).contiguous()
         if out is not None:
             _check_out(out, nope.shape, nope.dtype, device)
+        rows = nope.shape[0]
         if out is None or not arguments.is_vector_aligned(out):
-            out = torch.empty_like(nope, memory_format=torch.contiguous_format)
-        sums = torch.empty(nope.shape[:2], dtype=torch.float32, device=device) if lse else None
-        limit = min(self.tokens.shape.max_tokens, nope.shape[0], picks.shape[0])
+            out = nope.new_empty(rows, config.heads, config.latent_dim)
+        sums = torch.empty(rows, config.heads, dtype=torch.float32, device=device) if lse else None
+        limit = min(self.tokens.shape.max_tokens, rows, picks.shape[0])
         return AttendCall(
             self.tokens, self.cache, limit, nope, rope, picks, config.scale, sink, out, sums, batch_invariant
         )
@@ -95,8 +96,13 @@ class Layer:
 
     def _rows(self, name: str, value: object, row: tuple[int | None, ...], dtypes: Collection[torch.dtype]) -> Tensor:
         if isinstance(value, Tensor):  # the usual case, without the general check's cost
-            count, *rest = value.shape or (-1,)
-            if count >= self.num_tokens and (*rest,) == row and value.dtype in dtypes and value.device == self.device:
+            sizes = tuple(value.shape)  # slices faster than a Size
+            if (
+                sizes[1:] == row
+                and sizes[0] >= self.num_tokens
+                and value.dtype in dtypes
+                and value.device == self.device
+            ):
                 return value
         rows = arguments.tensor(name, value, (None, *row), dtypes, self.device)
         if rows.shape[0] < self.num_tokens:

@@ -1,5 +1,6 @@
 """The CUDA C++ kernels compile cleanly without a GPU, step aside where they cannot, and bear extreme inputs."""
 
+import dataclasses
 import re
 from unittest import mock
 
@@ -9,6 +10,8 @@ import torch
 import portable_nsa as nsa
 from portable_nsa import target
 from portable_nsa.backends.cuda.hopper import driver, launch, nvrtc, passes, support
+from portable_nsa.bench.scene import Pool, Scene
+from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
 from portable_nsa.target import Target
 
@@ -97,6 +100,26 @@ def test_the_disk_cache_serves_whole_files_only(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:-40])
     assert nvrtc.build("empty", source, {}) == cubin
     assert nvrtc.build("empty", source + " __device__ int other;", {}) != cubin
+
+
+@pytest.mark.parametrize("width", [1 << 16, 1 << 20])
+def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(device, width):
+    if target.of(device).arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    workload = dataclasses.replace(WORKLOADS["wide-prefill"], capacity=width)
+    stages = Stages(Scene(workload, Pool(device, sum(workload.pages))), "native")
+    count = stages.plans[0]._tokens.shape.schedule.passes
+    stages.check()
+    eager, graph = stages.picks[0].clone(), torch.cuda.CUDAGraph()
+    with mock.patch.object(driver, "_call", wraps=driver._call) as spy:
+        stages.select(0)
+        stages.picks[0].zero_()
+        with torch.cuda.graph(graph):
+            stages.select(0)
+    calls = [call.args[1] for call in spy.call_args_list]
+    assert count > 1 and calls == ["cuLaunchKernelEx", "cuGraphLaunch", *["cuLaunchKernelEx"] * 2 * count]
+    graph.replay()
+    assert torch.equal(stages.picks[0], eager)
 
 
 @pytest.mark.parametrize("heads", [8, 16, 64])

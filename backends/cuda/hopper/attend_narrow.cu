@@ -40,6 +40,8 @@ struct Shared {
   float4 their_sums[INBOX][32];
   float2 of_theirs[INBOX];
   Barrier received;
+  // Not a named barrier, because racecheck reports hazards across one here when a team has had no tile.
+  Barrier rings_free;
 };
 
 // Where a team's tiles start among the picks.
@@ -342,6 +344,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
     const int blocks = cluster_size(), own_strips = (STRIPS - 1 - cluster_rank()) / blocks + 1;
     s.received.init(1), s.received.arrive_expecting(own_strips * blocks * (4 * PART + sizeof(Softmax)));
   }
+  if (threadIdx.x == 64) s.rings_free.init(32 * WARPS);
   Barrier::publish();
   __syncthreads();
   if (CLUSTERED) cluster_arrive();
@@ -355,7 +358,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
     UNROLL for (int o = 0; o < OCTETS && FP8; ++o) octets[o].convert_to_f16();
     attend_tiles(p, s, octets, team, part);
     save_softmax(s, octets, team, part);
-    named_sync(ALL_TEAMS, 32 * WARPS);  // the sums replace the rings
+    s.rings_free.arrive(), s.rings_free.wait(0);  // the sums replace the rings
     save_sums(s, octets, team, part);
     named_sync(ALL_TEAMS, 32 * WARPS);
     merge(p, s, token, first_head, warp);

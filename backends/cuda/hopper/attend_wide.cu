@@ -129,6 +129,11 @@ struct Widener {
   }
 };
 
+// Registers hold one tile, which is too few loads in flight for memory's latency. A row's two lanes take lines in turn.
+DEVICE void prefetch_row(const u8* own) {
+  UNROLL for (int at = 0; at < ROW_BYTES; at += 256) prefetch(own + min(ROW_BYTES - 1, at + int(threadIdx.x & 16) * 8));
+}
+
 DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
   const int own = own_row_index();
   const int first = picks.read(own), second = picks.read(own + TILE);
@@ -137,6 +142,7 @@ DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
   auto next_row = [&] {
     const u8* row = picks.row(found);
     found = next, next = picks.look_up(position), position = picks.read(index), index += TILE;
+    if (FP8) prefetch_row(picks.row(found));
     return row;
   };
   if constexpr (FP8) {

@@ -62,7 +62,8 @@ class Program:
         return function
 
     def launch(self, device: int, blocks: int, params: bytes, cluster: int = 1) -> None:
-        self.load(device).launch(driver.current_stream(device), blocks, cluster, params)
+        function = self._loaded.get(device) or self.load(device)
+        function.launch(driver.current_stream(device), blocks, cluster, params)
 
     def largest_cluster(self, device: int, clusters: int, most: int) -> int:
         """The most blocks that each of `clusters` can have while all run at once, which differs from chip to chip."""

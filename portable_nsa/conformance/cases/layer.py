@@ -1,6 +1,7 @@
 """Whole layers: plans updated in place, graph replay, splits, repeatability and batch invariance."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ...batch import Batch
 from ...plan import Plan
 from .. import checks
-from ..case import LAYER, Group, Mismatch, Size
+from ..case import LAYER, SELECT, Group, Mismatch, Size
 from ..scene import Inputs, Scene, device_only
 from ..spec import BRANCHES, BRIEF, CHAIN, STAR, STEPS, Setup, Step
 from ..subject import Subject
@@ -186,6 +187,26 @@ def halves_on_two_streams(subject: Subject) -> None:
     for _ in range(10):
         for got, alone in zip(replay(), expected, strict=True):
             _same_results("on two streams", got, alone)
+
+
+@GROUP.case(*SELECT, size=Size.LARGE)
+def queued_passes(subject: Subject) -> None:
+    """Eager calls of as many passes, on other caches, plans and streams, all queued before the first has run."""
+    setup, calls = replace(GLM_5, latent=None, capacity=1 << 15, workspace_bytes=8 << 20), []
+    for prefix in (30000, 2100, 17000, 9000):
+        step = Step([prefix], [300])
+        scene = Scene(subject, setup, step)
+        inputs = scene.stored(step)
+        calls.append(partial(scene.attn.select, scene.plan(step), scene.cache, inputs.index_q, inputs.index_weights))
+        scene.check_picks(step, inputs, calls[-1]())
+    expected, results = [call().cpu() for call in calls], []
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 2:  # the first round makes what a stream needs
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+            results += [call() for call in calls]
+    torch.cuda.synchronize()
+    for got, alone in zip(results, expected * 4, strict=True):
+        checks.same_bits("picks of a queued call", got.cpu(), alone)
 
 
 def _repeats(subject: Subject, setup: Setup, step: Step, times: int) -> None:

@@ -59,6 +59,12 @@ for _drafts in (3, 6, 9):
     GROUP.add(f"{_drafts}-drafts", selects, _SETUP, Step([380, 252], _drafts))
 GROUP.add("real-k", selects, Setup(topk=2048), Step([4200, 2046], 4))
 GROUP.add("many-passes", selects, Setup(workspace_bytes=40 << 10), Step([900, 3, -1, 500], [9, 2, 1, 7]))
+GROUP.add(
+    "many-passes-tree-slot-table",
+    selects,
+    Setup(workspace_bytes=32 << 10, slot_table=True),
+    Step([900, 700], 6, parents=[BRANCHES]),
+)
 GROUP.add("workspace-of-one-row", selects, Setup(capacity=1024, workspace_bytes=4096))
 GROUP.add("tree-of-64", selects, _SETUP, Step([230], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
 GROUP.add("first-prefill", selects, _SETUP, Step([0, 0], [330, 20]), size=Size.MEDIUM)
