@@ -29,6 +29,12 @@ struct Shared {
   int used[THREADS / 32];
 };
 
+// A block's token and first head.
+DEVICE int2 task_of(const Params& p, u32 block) {
+  const u32 head_blocks = (u32(p.heads) + 63) / 64;
+  return {int(block / head_blocks), int(block % head_blocks * 64)};
+}
+
 // The first value in a block's chunk. 16 fp8 values go to the same chunk of two blocks, which avoids bank conflicts.
 DEVICE int dim_of(int block, int chunk) {
   return FP8 ? block / 2 * 128 + chunk * 16 + block % 2 * 8 : block * 64 + chunk * 8;
@@ -87,11 +93,11 @@ struct Widener {
   bool stored;
 
   DEVICE void load(const u8* own, int half) {
-    if (half == LEFT) stored = own != ZERO_ROW, scales = __ldcg(reinterpret_cast<const float4*>(own + SCALES_AT));
+    if (half == LEFT) stored = own != ZERO_ROW, scales = __ldca(reinterpret_cast<const float4*>(own + SCALES_AT));
     UNROLL for (int i = 0; i < 4; ++i) {
       const uint4* from = reinterpret_cast<const uint4*>(chunk_of_row(i, own));
-      UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) codes[i][part] = __ldcg(from + 8 * part);
-      if (half == RIGHT && ROPE) rope[i] = __ldcg(from + ROPE_AT / 16);
+      UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) codes[i][part] = __ldca(from + 8 * part);
+      if (half == RIGHT && ROPE) rope[i] = __ldca(from + ROPE_AT / 16);
     }
   }
 
@@ -300,9 +306,22 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
   }
 }
 
-DEVICE void follow(Shared& s, float (&sums)[128], int tiles) {
+// Brings the queries and picks of a block that starts about when this one ends into L2.
+DEVICE void prefetch_successor(const Params& p) {
+  const u32 block = blockIdx.x + multiprocessors(), thread = threadIdx.x % 128;
+  if (block >= gridDim.x) return;
+  const auto [token, first_head] = task_of(p, block);
+  const int head = min(first_head + int(thread) / 2, int(p.heads) - 1);
+  const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride + thread % 2 * DIM / 2;
+  UNROLL for (int at = 0; at < DIM / 2; at += 64) prefetch(nope + at);
+  if (ROPE) prefetch(p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride);
+  if (token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
+}
+
+DEVICE void follow(const Params& p, Shared& s, float (&sums)[128], int tiles) {
   const u64 weights = describe_tile(shared_address(s.weights));
   for (int tile = 0; tile < tiles; ++tile) {
+    if (tile == tiles - 3) prefetch_successor(p);
     s.weights_ready.wait(tile);
     const float factor0 = s.rescales[head_of(0)], factor1 = s.rescales[head_of(1)];
     if (__any_sync(ALL_LANES, factor0 != 1 || factor1 != 1)) rescale(sums, factor0, factor1);
@@ -337,8 +356,7 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __grid_constant__ Params p) {
   __shared__ __align__(1024) Shared s;
-  const int head_blocks = (int(p.heads) + 63) / 64, token = blockIdx.x / head_blocks,
-            first_head = blockIdx.x % head_blocks * 64;
+  const auto [token, first_head] = task_of(p, blockIdx.x);
   if (threadIdx.x < 4) {
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
     s.filled[stage][half].init(!FP8 && half == LEFT ? 256 : 128), s.emptied[stage][half].init(128);
@@ -359,7 +377,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __gri
     lower_registers<160>();
     load_queries(p, s, token, first_head);
     float sums[128] = {};
-    follow(s, sums, tiles);
+    follow(p, s, sums, tiles);
     write_output(p, s, sums, token, first_head, RIGHT);
   } else {
     lower_registers<FP8 ? 120 : 96>();

@@ -37,6 +37,11 @@ DEVICE void leave() {
   if (blockIdx.x == 0 && threadIdx.x == 0) await_predecessor();
 }
 
+DEVICE int multiprocessors() {
+  int count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
 DEVICE int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -228,6 +233,11 @@ DEVICE float exp2_fast(float x) {
 }
 DEVICE float log2_fast(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+// Unlike fmaxf, it keeps NaN.
+DEVICE float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;
 }
 // Exact for a power of two.

@@ -206,7 +206,7 @@ struct Query {
     const float value = p.weight_type == 0   ? __uint_as_float(weight)
                         : p.weight_type == 1 ? bf16_low(weight)
                                              : f16_low(weight);
-    if (threadIdx.x % TILE_LANES == 0) s.weights[column] = value * scale * 0.5f;  // relu(x) is (x + |x|) / 2
+    if (threadIdx.x % TILE_LANES == 0) s.weights[column] = value * scale;
   }
 };
 
@@ -228,7 +228,7 @@ DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
 DEVICE float2 sum_heads(const float (&dots)[PART_COLUMNS / 2], const float (&weights)[PART_COLUMNS / 4]) {
   float sums[2] = {};
   UNROLL for (int i = 0; i < PART_COLUMNS / 2; ++i) {
-    sums[i / 2 % 2] = fmaf(dots[i] + fabsf(dots[i]), weights[i / 4 * 2 + i % 2], sums[i / 2 % 2]);
+    sums[i / 2 % 2] = fmaf(relu(dots[i]), weights[i / 4 * 2 + i % 2], sums[i / 2 % 2]);
   }
   return {sums[0], sums[1]};
 }
