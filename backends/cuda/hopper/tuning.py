@@ -44,8 +44,9 @@ def narrow(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[Narro
         settings = Narrow(2, 3, 3, 1) if fp8 else Narrow(2, 2 if one_wave else 3, 2, 1)
     elif one_wave:
         settings = Narrow(1, 4 if fp8 else 3, 2, 1)
-    else:  # two blocks hide each other's start and end
-        settings = Narrow(1, 2, 4 if fp8 else 2, 2)
+    else:  # two blocks hide each other's start and end; deep rings help only a prefill, whose rows are in L2
+        prefill = tokens is None or tokens > 8 * units
+        settings = Narrow(1, 2, 4 if fp8 and prefill else 2, 2)
     clusters = units if tokens is None else tokens * -(-heads // (8 * settings.octets))
     return settings, min(MAX_CLUSTER, units // clusters)
 
