@@ -136,10 +136,10 @@ def _prepare(call: AttendCall, first: int, stop: int, page_step: int, row_step: 
         *(nope, *nope.stride()[:2], rope, *rope.stride()[:2], q, nope.shape[1]),
         *(picks, picks.stride(0), picks.shape[1], rows, width, first),
         *(tokens.table, tokens.table.stride(0), tokens.shape.page_size, tokens.rows, tokens.slots, tokens.visible),
-        *(tokens.prefixes, tokens.ancestors, tokens.faults, call.cache.num_slots, call.cache.page_size),
+        *(tokens.prefixes, tokens.ancestors if tokens.shape.trees else None),
+        *(tokens.faults, call.cache.num_slots, call.cache.page_size),
         *(page_step, row_step),
         HEADS=0 if q.data_ptr() == nope.data_ptr() else heads // _PARTS,
-        TREES=tokens.shape.trees,
     )
     return q, rows
 
@@ -184,7 +184,6 @@ def _gather_inputs(
     page_step: tl.int32,
     row_step: tl.int32,
     HEADS: tl.constexpr,
-    TREES: tl.constexpr,
 ) -> None:
     """A program takes a share of one token's picks, and HEADS of its padded heads."""
     local, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
@@ -193,12 +192,10 @@ def _gather_inputs(
     table_row = table + tl.load(table_rows + token).to(tl.int64) * table_stride
     for start in range(part * 256, width, parts * 256):
         column = start + tl.arange(0, 256)
-        position = tl.load(picks + local * picks_stride + column, column < given, -1)
-        seen = (position >= 0) & (position < length)
-        if TREES:
-            seen &= visibility.on_branch(position, tl.load(prefixes + token), tl.load(ancestors + token))
-        slot = visibility.locate(table_row, tl.where(seen, position, 0), seen, table_page, cache_slots)
-        visibility.raise_fault(faults, visibility.SLOT_FAULT, seen & (slot < 0))
+        pick = tl.load(picks + local * picks_stride + column, column < given, -1)
+        slot = visibility.locate_picks(
+            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults
+        )
         row = slot // cache_page * page_step + slot % cache_page * row_step
         tl.store(rows_out + local * width + column, tl.where(slot < 0, -1, row), column < width)
     if HEADS > 0:

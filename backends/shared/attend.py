@@ -108,11 +108,9 @@ def _list_slots(
     for start in range(0, width, _BLOCK):
         column = start + tl.arange(0, _BLOCK)
         pick = tl.load(picks + local * pick_stride + column, column < width, -1)
-        wanted = (pick >= 0) & (pick < length)
-        if ancestors is not None:
-            wanted &= visibility.on_branch(pick, tl.load(prefixes + token), tl.load(ancestors + token))
-        slot = visibility.locate(table_row, pick, wanted, table_page, cache_slots)
-        visibility.raise_fault(faults, visibility.SLOT_FAULT, wanted & (slot < 0))
+        slot = visibility.locate_picks(
+            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults
+        )
         found = (slot >= 0).to(tl.int32)
         if out is not None:
             tl.store(out + count + tl.cumsum(found, 0) - 1, slot, slot >= 0)

@@ -18,7 +18,7 @@ from . import fp8
 from .launch import blocks, launchable, padded
 from .merge import MAX_SPLITS, finish, merge
 from .settings import Settings
-from .visibility import SLOT_FAULT, is_live, locate, on_branch, raise_fault
+from .visibility import is_live, locate_picks
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 128
@@ -160,7 +160,7 @@ def _attend(
     head = (tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS)).to(tl.int64)
     given = token < limit
     live = is_live(tl.load(slots + token, given, -1), cache_slots)
-    seen = tl.load(visible + token, given, 0)
+    seen = tl.where(live, tl.load(visible + token, given, 0), 0)
     table_row = table + tl.load(rows + token, given, 0).to(tl.int64) * table_stride
 
     # Every head block of a token writes the same slots here, and reads them only after its own writes.
@@ -170,11 +170,7 @@ def _attend(
         place = first + tl.arange(0, _PICKS)
         column = part * split + place
         pick = tl.load(picks + token * pick_stride + column, (place < split) & (column < width), -1)
-        wanted = live & (pick >= 0) & (pick < seen)
-        if ancestors is not None:
-            wanted &= on_branch(pick, tl.load(prefixes + token), tl.load(ancestors + token))
-        located = locate(table_row, pick, wanted, table_page, cache_slots)
-        raise_fault(faults, SLOT_FAULT, wanted & (located < 0))
+        located = locate_picks(pick, token, seen, prefixes, ancestors, table_row, table_page, cache_slots, faults)
         tl.store(found + place, located, place < split)
         count = tl.maximum(count, tl.max(tl.where(located >= 0, place + 1, 0), 0))
 

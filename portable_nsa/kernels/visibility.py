@@ -33,3 +33,24 @@ def locate(
     page = tl.load(table_row + position // page_size, wanted, -1)
     inside = (page >= 0) & (page < cache_slots // page_size)
     return tl.where(inside, page.to(tl.int32) * page_size + position % page_size, -1)
+
+
+@triton.jit
+def locate_picks(
+    pick: tl.tensor,
+    token: tl.tensor,
+    length: tl.tensor,
+    prefixes: tl.tensor,
+    ancestors: tl.tensor,
+    table_row: tl.tensor,
+    page_size: tl.tensor,
+    cache_slots: tl.tensor,
+    faults: tl.tensor,
+) -> tl.tensor:
+    """The slots of the picks that a token sees, and -1 for the others. `ancestors` is None unless it is in a tree."""
+    wanted = (pick >= 0) & (pick < length)
+    if ancestors is not None:
+        wanted &= on_branch(pick, tl.load(prefixes + token), tl.load(ancestors + token))
+    slot = locate(table_row, pick, wanted, page_size, cache_slots)
+    raise_fault(faults, SLOT_FAULT, wanted & (slot < 0))
+    return slot

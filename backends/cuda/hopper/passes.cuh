@@ -1,4 +1,4 @@
-// The argument of a kernel that runs once for each pass. In the graph of passes.py, its Params are RELAYED by a mailbox.
+// The argument of a kernel that runs once for each pass. In the graph of passes.py, a mailbox relays its Params.
 #pragma once
 #include "ptx.cuh"
 
