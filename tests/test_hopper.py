@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import threading
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import portable_nsa as nsa
 from portable_nsa import target
-from portable_nsa.backends.cuda.hopper import driver, launch, nvrtc, passes, support
+from portable_nsa.backends.cuda.hopper import driver, launch, nvrtc, passes, score, support, topk
 from portable_nsa.bench.scene import Pool, Scene
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
@@ -78,6 +79,13 @@ def test_trees_over_a_slot_table_compile():
     check(launched(WORKLOADS["2"].config, 2, 6, 4096, table_page=1, tree=True, index_format="fp8_preshuffled"))
 
 
+@pytest.mark.parametrize("tree", [False, True])
+def test_passes_over_a_slot_table_compile(tree):
+    programs = launched(WORKLOADS["7"].config, 24, 8, 1 << 20, table_page=1, tree=tree)
+    check(programs)
+    assert {program.name for program in programs if program.constants.get("RELAYED")} == {"score", "topk"}
+
+
 def test_odd_geometry_compiles():
     config = nsa.Config(heads=20, index_heads=100, scale=1.0, rope_dim=0, topk=77)
     check(launched(config, 1, 3, 4800, table_page=48, page_size=48, latent_format="plain", hadamard=False))
@@ -102,31 +110,62 @@ def test_the_disk_cache_serves_whole_files_only(tmp_path, monkeypatch):
     assert nvrtc.build("empty", source + " __device__ int other;", {}) != cubin
 
 
-@pytest.mark.parametrize("width", [1 << 16, 1 << 20])
-def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(device, width):
+@pytest.fixture
+def hopper(device):
     if target.of(device).arch != "sm_90":
         pytest.skip("needs a Hopper GPU")
-    workload = dataclasses.replace(WORKLOADS["wide-prefill"], capacity=width)
+    return device
+
+
+def prefill(device, **changes):
+    """A checked prefill of several passes."""
+    workload = dataclasses.replace(WORKLOADS["wide-prefill"], **changes)
     stages = Stages(Scene(workload, Pool(device, sum(workload.pages))), "native")
-    count = stages.plans[0]._tokens.shape.schedule.passes
+    assert stages.plans[0]._tokens.shape.schedule.passes > 1
     stages.check()
+    return stages
+
+
+@pytest.mark.parametrize("capacity", [1 << 16, 1 << 20])
+def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(hopper, capacity):
+    for memory in (launch.program, score._program, topk._program, topk._choose):
+        memory.cache_clear()  # so that no kernel is loaded yet
+    stages = prefill(hopper, capacity=capacity)
     eager, graph = stages.picks[0].clone(), torch.cuda.CUDAGraph()
     with mock.patch.object(driver, "_call", wraps=driver._call) as spy:
         stages.select(0)
         stages.picks[0].zero_()
         with torch.cuda.graph(graph):
             stages.select(0)
-    calls = [call.args[1] for call in spy.call_args_list]
-    assert count > 1 and calls == ["cuLaunchKernelEx", "cuGraphLaunch", *["cuLaunchKernelEx"] * 2 * count]
+    captured = ["cuLaunchKernelEx"] * 2 * stages.plans[0]._tokens.shape.schedule.passes
+    assert [call.args[1] for call in spy.call_args_list] == ["cuLaunchKernelEx", "cuGraphLaunch", *captured]
     graph.replay()
     assert torch.equal(stages.picks[0], eager)
 
 
+def test_queued_passes_survive_another_thread_and_eviction(hopper):
+    first, second = (prefill(hopper, contexts=(context,)) for context in (8192, 16384))
+    expected = [stages.picks[0].clone() for stages in (first, second)]
+    replay, other = driver.Graph.launch, threading.Thread(target=second.select, args=(0,))
+
+    def let_the_other_cut_in(graph, stream):
+        if threading.current_thread() is not other:
+            other.start()
+            other.join()
+        replay(graph, stream)
+
+    for stages in (first, second):
+        stages.picks[0].zero_()
+    torch.cuda._sleep(200_000_000)
+    with mock.patch.object(driver.Graph, "launch", let_the_other_cut_in):
+        first.select(0)
+    passes._relay.cache_clear()
+    assert torch.equal(first.picks[0], expected[0]) and torch.equal(second.picks[0], expected[1])
+
+
 @pytest.mark.parametrize("heads", [8, 16, 64])
 @pytest.mark.parametrize("gains", [(1e4, 1e4), (1e8, 1), (1, 1e8)])
-def test_logits_too_large_to_hold_a_scale_stay_exact(device, heads, gains):
-    if target.of(device).arch != "sm_90":
-        pytest.skip("needs a Hopper GPU")
+def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gains):
     config, generator = nsa.Config.preset("glm-5", tp=64 // heads), torch.Generator(device).manual_seed(0)
     q, latent = (
         (gain * torch.randn(256, *shape, generator=generator, device=device)).bfloat16()

@@ -10,13 +10,14 @@ import threading
 
 import torch
 
-from portable_nsa.ops import ScoreCall
+from portable_nsa.ops import Problem, ScoreCall
 
-from . import score, topk
+from . import score, support, topk
 from .driver import Graph, current_stream
 from .launch import Grid, Program, program
 
 _MAILBOX_BYTES = score.PARAMS.size + topk.PARAMS.size
+_MOST_PASSES = 1024  # bounds the driver's memory for a graph
 _POST = struct.Struct(f"q{_MAILBOX_BYTES}s")
 _PASS = struct.Struct("2q")
 
@@ -25,10 +26,16 @@ def post() -> Program:
     return program("post", BYTES=_MAILBOX_BYTES)
 
 
+def objections(problem: Problem) -> list[str]:
+    """Those of scoring, and of the launch that comes before it."""
+    assert problem.plan
+    return score.objections(problem) or (support.compilation(post()) if problem.plan.schedule.passes > 1 else [])
+
+
 def select(units: int, call: ScoreCall) -> None:
     passes, device = call.tokens.shape.schedule.passes, call.cache.device.index
     # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
-    if passes == 1 or torch.cuda.is_current_stream_capturing():
+    if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
         for scores in score.run(units, call):
             topk.run(units, scores)
         return

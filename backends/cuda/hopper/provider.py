@@ -13,7 +13,7 @@ def load(target: Target) -> Kernels:
     select = functools.partial(passes.select, target.units)
     return {
         "store": Kernel(store.run, store.objections),
-        "score": Kernel(functools.partial(score.run, target.units), score.objections, packs=True, select=select),
+        "score": Kernel(functools.partial(score.run, target.units), passes.objections, packs=True, select=select),
         "topk": Kernel(functools.partial(topk.run, target.units), topk.objections, select=select),
         "attend": Kernel(functools.partial(attend.run, target.units), attend.objections),
     }

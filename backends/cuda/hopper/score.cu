@@ -143,7 +143,8 @@ struct Pages {
 };
 
 DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
-  constexpr int AHEAD = 4, STRIDE = TEAMS * STEP;  // the table is read AHEAD steps at a time, a batch before its use
+  // The table is read AHEAD steps at a time, a batch before its use. Relayed parameters take some of the registers.
+  constexpr int AHEAD = RELAYED && !BOXES ? 2 : 4, STRIDE = TEAMS * STEP;
   Ring<STAGES> ring;
   each_group(p, pass, [&](const Group& group) {
     Pages pages[AHEAD], next[AHEAD];

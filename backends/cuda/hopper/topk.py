@@ -35,8 +35,9 @@ def _choose(rows: int, trees: bool, in_passes: bool, units: int, device: int) ->
     settings, most = tuning.topk(rows, units)
     kernel = _program(settings, trees)
     cluster = kernel.largest_cluster(device, rows, most)
-    # Most passes hold few of the rows, or none.
-    return Grid(kernel, cluster * (min(rows, settings.blocks * units) if in_passes else rows), cluster)
+    if in_passes:  # most hold few of the rows, or none. Fewer sizes are fewer graphs in passes.py
+        rows = min(1 << (rows - 1).bit_length(), settings.blocks * units // cluster)
+    return Grid(kernel, cluster * rows, cluster)
 
 
 def prepare(units: int, call: TopkCall) -> tuple[Grid, bytes]:
