@@ -139,8 +139,8 @@ def on_device(name: str, value: Tensor, device: torch.device) -> Tensor:
 
 def is_vector_aligned(value: Tensor) -> bool:
     """Whether each innermost row is contiguous and starts on a 16-byte boundary, as wide loads need."""
-    *outer, inner = value.stride()
-    return inner == 1 and (value.data_ptr() | math.gcd(*outer) * value.itemsize) % 16 == 0
+    strides = value.stride()
+    return strides[-1] == 1 and (value.data_ptr() | math.gcd(*strides[:-1]) * value.itemsize) % 16 == 0
 
 
 def json_file(path: Path) -> object:

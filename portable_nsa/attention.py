@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, Protocol, overload
 
 import torch
@@ -16,8 +17,9 @@ from .errors import CapacityError, InputError, UnsupportedError
 from .ops import AttendCall, CommitCall, Kernel, Problem, ScoreCall, StoreCall, TopkCall
 from .plan import Plan, current
 
-# A validated call with its kernel chosen. A layer prepares all of its calls before any of them writes.
-_Prepared = Callable[[], Any]
+# An operation, the plan's shape, the cache's layout, the inputs' dtype, and then its `_FACTS`, fields of a Problem.
+_Key = tuple[Any, ...]
+_FACTS = {"store": (), "score": (), "topk": ("width", "packed"), "attend": ("width", "sink", "lse")}
 
 
 class _Accepted(Protocol):
@@ -48,7 +50,7 @@ class SparseAttention:
         self._choices = dispatch.normalise(kernels)
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
         self._base = Problem(target.of(self.device), config, batch_invariant=batch_invariant)
-        self._chosen: dict[tuple[object, ...], Kernel] = {}
+        self._chosen: dict[_Key, Kernel] = {}
         with current(self.device):
             dispatch.set_up(self._choices, self._base.target, config)
 
@@ -64,7 +66,8 @@ class SparseAttention:
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
         with current(self.device):
-            self._store(self._layer(plan, cache).store(latent, index_k))()
+            call = self._layer(plan, cache).store(latent, index_k)
+            self._storer(call)(call)
 
     def select(
         self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
@@ -72,7 +75,7 @@ class SparseAttention:
         """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1."""
         with current(self.device):
             call = self._layer(plan, cache).score(index_q, index_weights, out)
-            self._select(call)()
+            self._selector(call)(call)
             return _deliver(call.out, out)
 
     @overload
@@ -117,8 +120,9 @@ class SparseAttention:
         `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
         """
         with current(self.device):
-            call = self._layer(plan, cache).attend(q, picks, sink, out, return_lse, self._base.batch_invariant)
-            self._attend(call)()
+            layer = self._layer(plan, cache)
+            call = layer.attend(q, layer.picks(picks), sink, out, return_lse, self._base.batch_invariant)
+            self._attender(call)(call)
             return _attention_result(call, out)
 
     def __call__(
@@ -140,8 +144,11 @@ class SparseAttention:
             layer = self._layer(plan, cache)
             store, score = layer.store(latent, index_k), layer.score(index_q, index_weights, None)
             attend = layer.attend(q, score.out, sink, out, return_lse, self._base.batch_invariant)
-            for prepared in (self._store(store), self._select(score), self._attend(attend)):
-                prepared()
+            # Every call is validated, and has its kernel, before any of them writes.
+            storer, selector, attender = self._storer(store), self._selector(score), self._attender(attend)
+            storer(store)
+            selector(score)
+            attender(attend)
             return _attention_result(attend, out)
 
     def commit(self, plan: Plan, cache: Cache, result: _Accepted) -> None:
@@ -181,7 +188,7 @@ class SparseAttention:
         shape = self._layer(plan, cache).tokens.shape
         # All of an empty batch is padding.
         idle = self.plan(plan._batch.split(at=0)[0], max_requests=shape.max_requests, max_tokens=shape.max_tokens)
-        rows = self._layer(idle, cache).parts("q", q, (self.config.heads,))[0].shape[0]
+        rows = self._layer(idle, cache).parts("q", q, (self.config.heads,))[2]
         picks = torch.full((rows, self.config.topk), -1, dtype=torch.int32, device=self.device)
         while rows:
             if index_q is not None or index_weights is not None:
@@ -224,51 +231,38 @@ class SparseAttention:
     def _kernel(self, operation: str, problem: Problem) -> Kernel:
         return dispatch.choose(operation, self._choices, problem)[1]
 
-    def _kernel_for(self, operation: str, call: StoreCall | ScoreCall | AttendCall, **facts: Any) -> Kernel:
-        """Remembered here too, since building a Problem and hashing it takes as long as a launch."""
-        key = operation, call.tokens.shape, call.cache._layout, *facts.values()
-        if (kernel := self._chosen.get(key)) is None:
-            if len(self._chosen) > 4096:  # an eager server's plans take ever new shapes
-                self._chosen.clear()
-            problem = self._base._replace(plan=call.tokens.shape, cache=call.cache._layout, **facts)
-            kernel = self._chosen[key] = self._kernel(operation, problem)
+    def _remember(self, key: _Key) -> Kernel:
+        """A layer looks its kernels up in `_chosen`, since building a Problem takes as long as a launch."""
+        operation, plan, cache, dtype, *facts = key
+        if len(self._chosen) > 4096:  # an eager server's plans take ever new shapes
+            self._chosen.clear()
+        problem = self._base._replace(plan=plan, cache=cache, dtype=dtype)
+        problem = problem._replace(**dict(zip(_FACTS[operation], facts, strict=True)))
+        kernel = self._chosen[key] = self._kernel(operation, problem)
         return kernel
 
-    def _store(self, call: StoreCall) -> _Prepared:
+    def _storer(self, call: StoreCall) -> Callable[[StoreCall], None]:
         rows = call.index_k if call.nope is None else call.nope
         if rows is None:
-            return lambda: None
-        kernel = self._kernel_for("store", call, dtype=rows.dtype)
-        return lambda: call.limit and kernel.run(call)
+            return _store_nothing
+        key = "store", call.tokens.shape, call.cache._layout, rows.dtype
+        kernel = self._chosen.get(key) or self._remember(key)
+        return kernel.run if call.limit else _store_nothing
 
-    def _select(self, call: ScoreCall) -> _Prepared:
-        score = self._kernel_for("score", call, dtype=call.index_q.dtype)
-        pick = self._kernel_for("topk", call, dtype=call.index_q.dtype, width=self.config.topk, packed=score.packs)
+    def _selector(self, call: ScoreCall) -> Callable[[ScoreCall], None]:
+        key: _Key = ("score", call.tokens.shape, call.cache._layout, call.index_q.dtype)
+        score = self._chosen.get(key) or self._remember(key)
+        key = "topk", *key[1:], self.config.topk, score.packs
+        pick = self._chosen.get(key) or self._remember(key)
+        if not call.num_tokens:
+            return _select_nothing
+        return score.select if score.select and score.select is pick.select else partial(_select, score, pick)
 
-        def run() -> None:
-            if not call.num_tokens:
-                _fill(call.out, -1)
-            elif score.select and score.select is pick.select:
-                score.select(call)
-            else:
-                for scores in score.run(call):
-                    pick.run(scores)
-
-        return run
-
-    def _attend(self, call: AttendCall) -> _Prepared:
+    def _attender(self, call: AttendCall) -> Callable[[AttendCall], None]:
         width, sink, lse = call.picks.shape[1], call.sink is not None, call.lse is not None
-        kernel = self._kernel_for("attend", call, dtype=call.q_nope.dtype, width=width, sink=sink, lse=lse)
-
-        def run() -> None:
-            if call.limit and width:
-                kernel.run(call)
-                return
-            _fill(call.out, 0)
-            if call.lse is not None:
-                call.lse.fill_(-torch.inf)
-
-        return run
+        key = "attend", call.tokens.shape, call.cache._layout, call.q_nope.dtype, width, sink, lse
+        kernel = self._chosen.get(key) or self._remember(key)
+        return kernel.run if call.limit and width else _attend_to_nothing
 
 
 def topk(scores: Tensor, lengths: arguments.Integers, k: int, *, kernels: dispatch.Choice = "auto") -> Tensor:
@@ -311,7 +305,26 @@ def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
         return out.copy_(result)
 
 
-def _fill(out: Tensor, value: int) -> None:
+def _select(score: Kernel, pick: Kernel, call: ScoreCall) -> None:
+    for scores in score.run(call):
+        pick.run(scores)
+
+
+def _store_nothing(call: StoreCall) -> None:
+    pass
+
+
+def _select_nothing(call: ScoreCall) -> None:
+    _fill(call.out, -1)
+
+
+def _attend_to_nothing(call: AttendCall) -> None:
+    _fill(call.out, 0)
+    if call.lse is not None:
+        _fill(call.lse, -torch.inf)
+
+
+def _fill(out: Tensor, value: float) -> None:
     with torch.inference_mode():  # as a kernel does, write whatever autograd knows of the tensor
         out.fill_(value)
 

@@ -57,7 +57,7 @@ class Plan:
         )
         self._problem = problem._replace(plan=shape)
         self._kernel = dispatch.choose("plan", choices, self._problem)[1]
-        self._tokens = Tokens.allocate(shape, table)
+        self._tokens, self._device = Tokens.allocate(shape, table), table.device
         self.update(batch)
 
     def __repr__(self) -> str:
@@ -79,7 +79,7 @@ class Plan:
         arguments.instance("batch", batch, Batch)
         self._check_fixed(batch)
         self._check_host_inputs(batch)
-        with current(self._tokens.table.device):
+        with current(self._device):
             call = PlanCall(
                 self._tokens,
                 self._upload("prefix_lens", batch._prefix_lens),
@@ -111,7 +111,7 @@ class Plan:
 
     def _upload(self, name: str, value: _Input) -> _Input:
         if isinstance(value, Tensor):
-            return arguments.on_device(name, value, self._tokens.table.device)  # type: ignore[return-value]
+            return arguments.on_device(name, value, self._device)  # type: ignore[return-value]
         return value
 
     def _check_fixed(self, batch: Batch) -> None:

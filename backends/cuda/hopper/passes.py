@@ -19,7 +19,7 @@ from .launch import Grid, Program, program
 _MAILBOX_BYTES = score.PARAMS.size + topk.PARAMS.size
 _MOST_PASSES = 1024  # bounds the driver's memory for a graph
 _POST = struct.Struct(f"q{_MAILBOX_BYTES}s")
-_PASS = struct.Struct("2q")
+_RELAYED_PASS = struct.Struct("2q")
 
 
 def post() -> Program:
@@ -34,13 +34,14 @@ def objections(problem: Problem) -> list[str]:
 
 def select(units: int, call: ScoreCall) -> None:
     passes, device = call.tokens.shape.schedule.passes, call.cache.device.index
-    # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
-    if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
-        for scores in score.run(units, call):
-            topk.run(units, scores)
-        return
     scoring, score_params, scratch = score.prepare(units, call)
     picking, topk_params = topk.prepare(units, call.packed(scratch, 0))
+    # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
+    if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
+        for index in range(passes):
+            scoring.kernel.launch(device, scoring.blocks, score.PASS.pack(score_params, index))
+            picking.kernel.launch(device, picking.blocks, topk.PASS.pack(topk_params, index), picking.cluster)
+        return
     stream = current_stream(device)
     graph, mailbox = _relay(scoring, picking, passes, device, stream, threading.get_ident())
     post().launch(device, 1, _POST.pack(mailbox.data_ptr(), score_params + topk_params))
@@ -58,7 +59,7 @@ def _relay(
         kernel.load(device)  # an eager call is also the warm-up for a capture
         stages.append((kernel.relayed.load(device), blocks, cluster, mailbox.data_ptr() + offset))
     launches = (
-        (function, blocks, cluster, _PASS.pack(address, index))
+        (function, blocks, cluster, _RELAYED_PASS.pack(address, index))
         for index in range(passes)
         for function, blocks, cluster, address in stages
     )

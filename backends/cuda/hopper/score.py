@@ -19,7 +19,7 @@ _STEP = 64  # keys that the kernel takes at once
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # The map's alignment rounds both sizes up to multiples of 64.
 PARAMS = struct.Struct(f"{TENSOR_MAP}{TOKENS}12q32x")
-_PASS = struct.Struct(f"{PARAMS.size}sq56x")
+PASS = struct.Struct(f"{PARAMS.size}sq56x")
 
 
 def objections(problem: Problem) -> list[str]:
@@ -69,5 +69,5 @@ def prepare(units: int, call: ScoreCall) -> tuple[Grid, bytes, torch.Tensor]:
 def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
     grid, params, scratch = prepare(units, call)
     for index in range(call.tokens.shape.schedule.passes):
-        grid.kernel.launch(call.cache.device.index, grid.blocks, _PASS.pack(params, index))
+        grid.kernel.launch(call.cache.device.index, grid.blocks, PASS.pack(params, index))
         yield call.packed(scratch, index)

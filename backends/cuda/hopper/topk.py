@@ -12,7 +12,7 @@ from .launch import TOKENS, Grid, Program, constants, pack_tokens, program
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
 PARAMS = struct.Struct(f"{TOKENS}11q")
-_PASS = struct.Struct(f"{PARAMS.size}sq")
+PASS = struct.Struct(f"{PARAMS.size}sq")
 
 
 def objections(problem: Problem) -> list[str]:
@@ -61,4 +61,4 @@ def prepare(units: int, call: TopkCall) -> tuple[Grid, bytes]:
 def run(units: int, call: TopkCall) -> None:
     (kernel, blocks, cluster), params = prepare(units, call)
     index = -1 if call.tokens is None or call.pass_index is None else call.pass_index
-    kernel.launch(call.out.get_device(), blocks, _PASS.pack(params, index), cluster)
+    kernel.launch(call.out.get_device(), blocks, PASS.pack(params, index), cluster)
