@@ -1,5 +1,6 @@
 """The CUDA C++ kernels compile cleanly without a GPU, step aside where they cannot, and bear extreme inputs."""
 
+import contextlib
 import dataclasses
 import re
 import threading
@@ -14,6 +15,9 @@ from portable_nsa.backends.cuda.hopper import driver, launch, nvrtc, passes, sco
 from portable_nsa.bench.scene import Pool, Scene
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
+from portable_nsa.conformance.case import Mismatch, Size
+from portable_nsa.conformance.cases import CASES
+from portable_nsa.conformance.subject import execute
 from portable_nsa.target import Target
 
 try:
@@ -26,8 +30,9 @@ KERNELS = {"plan": "reference"} | dict.fromkeys(("store", "score", "topk", "atte
 _LOGS = {}
 
 
-def launched(config, requests, new, context, *, table_page=64, tree=False, **formats):
-    """The programs that one layer launches on an H100. None of them runs."""
+@contextlib.contextmanager
+def launches():
+    """Yields a list of the programs that an H100 would launch. None of them runs."""
     programs = []
     stand_ins = {
         "launch": lambda program, *_, **__: programs.append(program),
@@ -40,6 +45,12 @@ def launched(config, requests, new, context, *, table_page=64, tree=False, **for
         mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
         mock.patch.multiple(launch.Program, **stand_ins),
     ):
+        yield programs
+
+
+def launched(config, requests, new, context, *, table_page=64, tree=False, **formats):
+    """The programs of one layer."""
+    with launches() as programs:
         table, prefixes = torch.zeros(requests, context // table_page, dtype=torch.int32), [context - new] * requests
         if tree:
             batch = nsa.Batch.verify(table.long(), prefixes, new, parents=[-1] + [0] * (new - 1), page_size=table_page)
@@ -89,6 +100,26 @@ def test_passes_over_a_slot_table_compile(tree):
 def test_odd_geometry_compiles():
     config = nsa.Config(heads=20, index_heads=100, scale=1.0, rope_dim=0, topk=77)
     check(launched(config, 1, 3, 4800, table_page=48, page_size=48, latent_format="plain", hadamard=False))
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "constants"),
+    [
+        ("attend/invariant-fp8-72-heads", "attend_wide", {"FP8": True}),
+        ("attend/invariant-plain-72-heads", "attend_wide", {"FP8": False}),
+        ("attend/decode", "attend_narrow", {"CLUSTERED": True}),
+        ("attend/batch-invariant", "attend_narrow", {"CLUSTERED": False}),
+        ("topk/one-long-row", "topk", {"BLOCKS": 1}),
+        ("topk/many-short-rows", "topk", {"BLOCKS": 2}),
+        ("select/decode", "score", {"BOXES": True}),
+        ("select/slot-table", "score", {"BOXES": False}),
+    ],
+)
+def test_the_cases_that_a_sanitizer_runs_reach_each_kernel(case, kernel, constants):
+    with launches() as programs, pytest.raises(Mismatch):  # as nothing ran
+        execute(CASES[case], "cpu", "hopper")
+    assert CASES[case].size is Size.SMALL
+    assert any(each.name == kernel and each.constants.items() >= constants.items() for each in programs)
 
 
 def test_a_kernel_that_does_not_compile_is_an_objection():

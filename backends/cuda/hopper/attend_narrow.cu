@@ -10,7 +10,7 @@
 #include "attend.cuh"
 
 constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, STEPS = PART / 16;
-constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS, ALL_TEAMS = 1 + TEAMS;
+constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
 // Three teams of 16 heads need registers that the gatherers give up, and only a whole warpgroup can.
 constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
@@ -40,8 +40,8 @@ struct Shared {
   float4 their_sums[INBOX][32];
   float2 of_theirs[INBOX];
   Barrier received;
-  // Not a named barrier, because racecheck reports hazards across one here when a team has had no tile.
-  Barrier rings_free;
+  // Not a named barrier: when a team has had no tile, racecheck reports hazards across the first one that it joins.
+  Barrier all_teams;
 };
 
 // Where a team's tiles start among the picks.
@@ -344,7 +344,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
     const int blocks = cluster_size(), own_strips = (STRIPS - 1 - cluster_rank()) / blocks + 1;
     s.received.init(1), s.received.arrive_expecting(own_strips * blocks * (4 * PART + sizeof(Softmax)));
   }
-  if (threadIdx.x == 64) s.rings_free.init(32 * WARPS);
+  if (threadIdx.x == 64) s.all_teams.init(32 * WARPS);
   Barrier::publish();
   __syncthreads();
   if (CLUSTERED) cluster_arrive();
@@ -358,9 +358,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(cons
     UNROLL for (int o = 0; o < OCTETS && FP8; ++o) octets[o].convert_to_f16();
     attend_tiles(p, s, octets, team, part);
     save_softmax(s, octets, team, part);
-    s.rings_free.arrive(), s.rings_free.wait(0);  // the sums replace the rings
+    s.all_teams.arrive(), s.all_teams.wait(0);  // the sums replace the rings
     save_sums(s, octets, team, part);
-    named_sync(ALL_TEAMS, 32 * WARPS);
+    s.all_teams.arrive(), s.all_teams.wait(1);
     merge(p, s, token, first_head, warp);
   } else {
     if constexpr (BORROWS) lower_registers<56>();

@@ -99,6 +99,13 @@ struct __align__(16) NoScales {
 };
 __device__ const NoScales NO_SCALES;
 
+// A feeder's own copy of these parameters. Relayed ones would be read again after each of its copies.
+struct Cache {
+  const u8* pages;
+  i64 page_stride;
+  int slots;
+};
+
 // The table's entries for one step: one for all its keys, or one for each of this lane's two.
 struct Pages {
   static constexpr int ENTRIES = BOXES ? 1 : 2;
@@ -112,23 +119,24 @@ struct Pages {
     }
   }
 
-  DEVICE void copy_box(const Params& p, int key, u32 keys, u32 scales, Barrier& filled) const {
+  DEVICE void copy_box(const Params& p, const Cache& cache, int key, u32 keys, u32 scales, Barrier& filled) const {
     if (!elected()) return;
-    const bool stored = p.tokens.in_cache(entries[0], p.cache_slots);
+    const bool stored = p.tokens.in_cache(entries[0], cache.slots);
     const u32 first = u32(key) % PAGE;
     const u64 policy = cache_policy<READ_ONCE>();
-    const void* from = p.cache + u32(entries[0]) * p.page_stride + PAGE * 128 + 4 * first;
+    const void* from = cache.pages + u32(entries[0]) * cache.page_stride + PAGE * 128 + 4 * first;
     filled.arrive_expecting(STEP * (stored ? 128 + 4 : 4));
     if (stored) p.pages.copy_box(keys, 0, first, entries[0], filled, policy);
     copy_bulk(scales, stored ? from : &NO_SCALES, 4 * STEP, filled, policy);
   }
 
-  DEVICE void copy_rows(const Params& p, const Group& group, int key, u32 keys, u32 scales, Barrier& filled) const {
+  DEVICE void copy_rows(const Params& p, const Cache& cache, const Group& group, int key, u32 keys, u32 scales,
+                        Barrier& filled) const {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (int half = 0; half < ENTRIES; ++half) {
       const u32 at = position(key, half), slot = u32(entries[half]) * TABLE_PAGE + at % TABLE_PAGE;
-      const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], p.cache_slots);
-      const u8* page = p.cache + slot / PAGE * p.page_stride;
+      const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], cache.slots);
+      const u8* page = cache.pages + slot / PAGE * cache.page_stride;
       const u64 own = stored ? reinterpret_cast<u64>(page + chunk_offset(slot % PAGE, 0)) : 0;
       UNROLL_BY(4) for (int i = 0; i < 8; ++i) {
         const int row = 4 * i + lane / 8;
@@ -144,7 +152,8 @@ struct Pages {
 
 DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
   // The table is read AHEAD steps at a time, a batch before its use. Relayed parameters take some of the registers.
-  constexpr int AHEAD = RELAYED && !BOXES ? 2 : 4, STRIDE = TEAMS * STEP;
+  constexpr int AHEAD = RELAYED && !BOXES ? 3 : 4, STRIDE = TEAMS * STEP;
+  const Cache cache = {p.cache, p.page_stride, int(p.cache_slots)};
   Ring<STAGES> ring;
   each_group(p, pass, [&](const Group& group) {
     Pages pages[AHEAD], next[AHEAD];
@@ -155,8 +164,8 @@ DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
       UNROLL for (int i = 0; i < AHEAD && key < group.stop_key; ++i, key += STRIDE, ring.advance()) {
         s.emptied[team][ring.stage].wait(ring.lap - 1);
         const u32 keys = shared_address(s.keys[team][ring.stage]), scales = shared_address(s.scales[team][ring.stage]);
-        if (BOXES) pages[i].copy_box(p, key, keys, scales, s.filled[team][ring.stage]);
-        else pages[i].copy_rows(p, group, key, keys, scales, s.filled[team][ring.stage]);
+        if (BOXES) pages[i].copy_box(p, cache, key, keys, scales, s.filled[team][ring.stage]);
+        else pages[i].copy_rows(p, cache, group, key, keys, scales, s.filled[team][ring.stage]);
         __syncwarp();
       }
     }

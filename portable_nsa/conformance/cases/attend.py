@@ -79,6 +79,9 @@ for _format in ("fp8", "plain"):
             _real = replace(_setup, values=_values, topk=2048)
             GROUP.add(f"serving-{_values}-{_name}", attends, _real, Step([5000] * 8, 4), True, True, size=Size.LARGE)
         GROUP.add(f"sink-and-lse-{_name}", attends, _setup, Step([573, -1, 0], 1), True, True)
+    # Under batch invariance few tokens take the kernel for many, which is how a sanitizer gets to see it.
+    _setup = Setup(latent=_format, heads=72, batch_invariant=True)
+    GROUP.add(f"invariant-{_format}-72-heads", attends, _setup, Step([573, -1, 70], 1), True, True)
 GROUP.add("sink", attends, _SETUP, BRIEF, True, False)
 GROUP.add("lse", attends, _SETUP, BRIEF, False, True)
 GROUP.add("real-k", attends, Setup(topk=2048), Step([3000, 100], 1))

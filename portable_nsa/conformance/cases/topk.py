@@ -114,6 +114,18 @@ def lengths_around_k(subject: Subject) -> None:
 
 
 @GROUP.case()
+def one_long_row(subject: Subject) -> None:
+    """Long enough for several blocks to share."""
+    check_topk(subject, subject.normal(1, 42000), [41999], 2048)
+
+
+@GROUP.case()
+def many_short_rows(subject: Subject) -> None:
+    """More than an H100 has multiprocessors, and one that is long enough to be sampled."""
+    check_topk(subject, subject.normal(134, 5000), [5000, *range(133)], 100)
+
+
+@GROUP.case()
 def narrower_than_k(subject: Subject) -> None:
     check_topk(subject, subject.normal(2, 5), [5, 2], 2048)
 
