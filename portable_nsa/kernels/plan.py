@@ -139,8 +139,8 @@ def _plan(
         place = prefix + node
 
         has_row = (prefix >= 0) & (row >= 0) & (row < table_rows)
-        stray = tl.minimum(tl.maximum(row, -1), _NO_TOKEN).to(tl.int32) + 2
-        tl.atomic_max(faults + _ROW_FAULT + tl.zeros_like(token), stray, (prefix >= 0) & ~has_row, sem="relaxed")
+        stray = tl.where((prefix >= 0) & ~has_row, tl.minimum(tl.maximum(row, -1), _NO_TOKEN).to(tl.int32) + 2, 0)
+        tl.atomic_max(faults + _ROW_FAULT, tl.max(stray, 0), sem="relaxed")
         fits = has_row & (place < capacity)
         needed = tl.minimum(place, _NO_TOKEN) + 1
         tl.atomic_max(faults + _CAPACITY_FAULT + tl.zeros_like(token), needed, has_row & ~fits, sem="relaxed")
