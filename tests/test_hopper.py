@@ -94,6 +94,7 @@ def test_trees_over_a_slot_table_compile():
 def test_passes_over_a_slot_table_compile(tree):
     programs = launched(WORKLOADS["7"].config, 24, 8, 1 << 20, table_page=1, tree=tree)
     check(programs)
+    assert tree or all(" 0 bytes spill stores" in report(program) for program in programs)
     assert {program.name for program in programs if program.constants.get("RELAYED")} == {"score", "topk"}
 
 
@@ -112,7 +113,8 @@ def test_odd_geometry_compiles():
         ("topk/one-long-row", "topk", {"BLOCKS": 1}),
         ("topk/many-short-rows", "topk", {"BLOCKS": 2}),
         ("select/decode", "score", {"BOXES": True}),
-        ("select/slot-table", "score", {"BOXES": False}),
+        ("select/slot-table", "score", {"BOXES": True, "TABLE_PAGE": 1}),
+        ("select/page-size-7", "score", {"BOXES": False}),
     ],
 )
 def test_the_cases_that_a_sanitizer_runs_reach_each_kernel(case, kernel, constants):

@@ -159,9 +159,10 @@ class Scene:
         for row, pages in enumerate((self.subject.permutation(sum(counts)) + setup.first_page + 1).split(counts)):
             table[row, : len(pages)] = pages
         if setup.slot_table:
-            slots = table[..., None] * size + torch.arange(size, device=device)
-            # Slots are shuffled within each page too: a slot table promises no runs.
-            table = slots[..., self.subject.permutation(size)].flatten(1)[:, :capacity]
+            # The slots of odd pages are shuffled too: a slot table promises no runs, but a kernel may look for them.
+            pages = table[..., None]
+            offsets = torch.where(pages % 2 == 1, self.subject.permutation(size), torch.arange(size, device=device))
+            table = (pages * size + offsets).flatten(1)[:, :capacity]
         self.table, self.page_size = table.to(setup.table_dtype).contiguous(), 1 if setup.slot_table else size
 
     def _cache_history(self, lengths: list[int]) -> None:

@@ -16,9 +16,11 @@ constexpr int STEP = 64, STEPS_PER_TILE = SCORE_TILE / STEP, HEAD_SLOTS = (HEADS
 constexpr int PART_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
 constexpr int TOKEN_LANES = 4 / PART_TOKENS, PART_COLUMNS = PART_TOKENS * HEAD_SLOTS;
 constexpr int PARTS = (GROUP + PART_TOKENS - 1) / PART_TOKENS, COLUMNS = PARTS * PART_COLUMNS;
+// With BOXES, a step whose keys are neighbours in the cache is one copy. Under a page table all steps are.
+constexpr bool ONLY_BOXES = BOXES && TABLE_PAGE > 1;
 
 struct Params {
-  TensorMap pages;  // with BOXES, which are steps
+  TensorMap pages;  // with BOXES
   Tokens tokens;
   const u8* cache;
   i64 page_stride, cache_slots;
@@ -108,10 +110,10 @@ struct Cache {
 
 // The table's entries for one step: one for all its keys, or one for each of this lane's two.
 struct Pages {
-  static constexpr int ENTRIES = BOXES ? 1 : 2;
+  static constexpr int ENTRIES = ONLY_BOXES ? 1 : 2;
   Entry entries[ENTRIES];
 
-  DEVICE static int position(int key, int i) { return BOXES ? key : key + 32 * i + threadIdx.x % 32; }
+  DEVICE static int position(int key, int i) { return ONLY_BOXES ? key : key + 32 * i + threadIdx.x % 32; }
 
   DEVICE void look_up(const Group& group, int key) {
     UNROLL for (int i = 0; i < ENTRIES; ++i) {
@@ -119,14 +121,34 @@ struct Pages {
     }
   }
 
-  DEVICE void copy_box(const Params& p, const Cache& cache, int key, u32 keys, u32 scales, Barrier& filled) const {
-    if (!elected()) return;
-    const bool stored = p.tokens.in_cache(entries[0], cache.slots);
-    const u32 first = u32(key) % PAGE;
+  DEVICE void copy(const Params& p, const Cache& cache, const Group& group, int key, u32 keys, u32 scales,
+                   Barrier& filled) const {
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (ONLY_BOXES) {
+      if (!elected()) return;
+      copy_box(p, cache, p.tokens.in_cache(entries[0], cache.slots), entries[0], u32(key) % PAGE, keys, scales, filled);
+    } else if (const u32 slot = u32(entries[0]) - lane; BOXES && is_box(slot, cache)) {
+      if (elected()) copy_box(p, cache, true, slot / PAGE, slot % PAGE, keys, scales, filled);
+      else filled.arrive();
+    } else {
+      copy_rows(p, cache, group, key, keys, scales, filled);
+    }
+  }
+
+  // Whether a slot table's entries count up from `slot`, as they do where an engine hands out whole pages.
+  DEVICE bool is_box(u32 slot, const Cache& cache) const {
+    const u32 first = __shfl_sync(ALL_LANES, slot, 0);
+    const Entry own = first + threadIdx.x % 32;
+    return __all_sync(ALL_LANES,
+                      first % STEP == 0 && first < cache.slots && entries[0] == own && entries[1] == own + 32);
+  }
+
+  DEVICE static void copy_box(const Params& p, const Cache& cache, bool stored, u32 page, u32 first, u32 keys,
+                              u32 scales, Barrier& filled) {
     const u64 policy = cache_policy<READ_ONCE>();
-    const void* from = cache.pages + u32(entries[0]) * cache.page_stride + PAGE * 128 + 4 * first;
+    const void* from = cache.pages + page * cache.page_stride + PAGE * 128 + 4 * first;
     filled.arrive_expecting(STEP * (stored ? 128 + 4 : 4));
-    if (stored) p.pages.copy_box(keys, 0, first, entries[0], filled, policy);
+    if (stored) p.pages.copy_box(keys, 0, first, page, filled, policy);
     copy_bulk(scales, stored ? from : &NO_SCALES, 4 * STEP, filled, policy);
   }
 
@@ -151,8 +173,8 @@ struct Pages {
 };
 
 DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
-  // The table is read AHEAD steps at a time, a batch before its use. Relayed parameters take some of the registers.
-  constexpr int AHEAD = RELAYED && !BOXES ? 3 : 4, STRIDE = TEAMS * STEP;
+  // The table is read AHEAD steps at a time, a batch before its use: as many as fit in the registers.
+  constexpr int AHEAD = ONLY_BOXES ? 4 : BOXES ? 2 : RELAYED ? 3 : 4, STRIDE = TEAMS * STEP;
   const Cache cache = {p.cache, p.page_stride, int(p.cache_slots)};
   Ring<STAGES> ring;
   each_group(p, pass, [&](const Group& group) {
@@ -164,8 +186,7 @@ DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
       UNROLL for (int i = 0; i < AHEAD && key < group.stop_key; ++i, key += STRIDE, ring.advance()) {
         s.emptied[team][ring.stage].wait(ring.lap - 1);
         const u32 keys = shared_address(s.keys[team][ring.stage]), scales = shared_address(s.scales[team][ring.stage]);
-        if (BOXES) pages[i].copy_box(p, cache, key, keys, scales, s.filled[team][ring.stage]);
-        else pages[i].copy_rows(p, cache, group, key, keys, scales, s.filled[team][ring.stage]);
+        pages[i].copy(p, cache, group, key, keys, scales, s.filled[team][ring.stage]);
         __syncwarp();
       }
     }
@@ -261,7 +282,7 @@ DEVICE void score_keys(Shared& s, const Group& group, int team, Ring<STAGES>& ri
     const u32 keys = shared_address(s.keys[team][ring.stage]);
     const float* scales = s.scales[team][ring.stage] + own_key;
     const float2 scale = {scales[0], TOKEN_LANES == 1 ? scales[8] : 0};
-    if (!BOXES) fence_async_proxy();
+    if (!ONLY_BOXES) fence_async_proxy();
     UNROLL for (int part = 0; part < PARTS; ++part) {
       float dots[PART_COLUMNS / 2];
       wgmma_begin();
@@ -301,7 +322,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_cons
   if (pass > 0 && p.tokens.pass_starts[pass] == p.tokens.pass_starts[pass + 1]) return leave();
   if (threadIdx.x < TEAMS * STAGES) {
     const int team = threadIdx.x / STAGES, stage = threadIdx.x % STAGES;
-    s.filled[team][stage].init(BOXES ? 1 : 32), s.emptied[team][stage].init(128);
+    s.filled[team][stage].init(ONLY_BOXES ? 1 : 32), s.emptied[team][stage].init(128);
     Barrier::publish();
   }
   if (BOXES && RELAYED && threadIdx.x == 32) p.pages.acquire();

@@ -42,7 +42,7 @@ def _program(heads: int, plan: Shape, cache: Layout) -> Program:
         HEADS=heads,
         GROUP=group,
         RELAYED=False,
-        BOXES=plan.page_size % _STEP == 0 and cache.index_format == "fp8",
+        BOXES=cache.page_size % _STEP == 0 and cache.index_format == "fp8",
         **constants(tuning.score(read_once=plan.max_tokens <= group * plan.max_requests)),
         **support.index_constants(cache),
         **support.table_constants(plan),

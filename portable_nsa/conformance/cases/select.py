@@ -41,6 +41,8 @@ for _name, _setup in {
     "no-hadamard": Setup(hadamard=False),
     "free-scales": Setup(free_scales=True),
     "slot-table": Setup(slot_table=True),
+    "slot-table-page-size-128": Setup(slot_table=True, page_size=128),
+    "slot-table-preshuffled": Setup(slot_table=True, index="fp8_preshuffled"),
     "int64-table": Setup(table_dtype=torch.int64),
     "page-size-7": Setup(page_size=7),
     "page-size-48-preshuffled": Setup(page_size=48, index="fp8_preshuffled"),
@@ -139,6 +141,25 @@ def pages_outside_cache(subject: Subject) -> None:
     scene = Scene(subject, _SETUP, step)
     inputs = scene.stored(step)
     scene.table[0, 2], scene.table[0, 5], scene.table[1, 10] = -1, scene.cache.num_slots // 64, 2**24
+    plan = scene.plan(step)
+    scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights))
+    with checks.raises(CapacityError, "outside the cache"):
+        plan.check()
+
+
+@GROUP.case()
+def slots_that_nearly_make_pages(subject: Subject) -> None:
+    """Each 64 entries of a slot table count up as a page's do, but for one flaw."""
+    step = Step([700], 4)
+    scene = Scene(subject, Setup(latent=None, slot_table=True, table_dtype=torch.int64), step)
+    inputs, runs = scene.stored(step), scene.table[0, :640].view(10, 64)
+    runs.copy_(runs.sort().values)
+    runs[0, :32], runs[1, 32:] = runs[0, :32].roll(1), runs[1, 32:].roll(1)
+    runs[2, 32:], runs[3, 32:] = runs[3, 32:].clone(), runs[2, 32:].clone()
+    offsets = torch.arange(64, device=subject.device)
+    runs[4], runs[5], runs[6] = offsets + 96, offsets - 64, offsets + scene.cache.num_slots
+    runs[7] += 1 << 32
+    runs[8, 63] = -1
     plan = scene.plan(step)
     scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights))
     with checks.raises(CapacityError, "outside the cache"):
