@@ -82,6 +82,11 @@ class ScoreCall(NamedTuple):
         """The rows that can be live."""
         return min(self.out.shape[0], self.tokens.shape.max_tokens)
 
+    @property
+    def passes(self) -> int:
+        """Those of the plan's schedule that can hold a row of `out`."""
+        return self.tokens.shape.passes(self.out.shape[0])
+
     def dense(self, scores: Tensor, first: int) -> TopkCall:
         """For `scores` of shape [n, width], which belong to the tokens from `first` on."""
         rows = slice(first, first + scores.shape[0])

@@ -33,13 +33,13 @@ class Schedule(NamedTuple):
     A *group* is up to `group` consecutive tokens of one request, scored in one read of its keys. Its work is one *tile*
     per SCORE_TILE keys up to its last token's position, or none if that position is below topk. Tiles are numbered
     through the step, so kernels share them out evenly whatever the lengths. Scores are packed by those live lengths: a
-    *pass* takes the groups whose first tile is in `[pass * pass_tiles, (pass + 1) * pass_tiles)`. A step launches
-    enough passes for the longest contexts that the table allows, and those without work return at once.
+    *pass* takes the groups whose first tile is in `[pass * pass_tiles, (pass + 1) * pass_tiles)`. A call launches
+    enough passes for its rows at the longest contexts that the table allows, and those without work return at once.
     """
 
     group: int
     pass_tiles: int
-    passes: int
+    passes: int  # for all of the plan's tokens
     scratch: int  # fp32 values that one pass may write
 
     @classmethod
@@ -48,13 +48,13 @@ class Schedule(NamedTuple):
     ) -> "Schedule":
         """The schedule for these limits. `scratch` exceeds the workspace only where that cannot hold one row."""
         requests = max(1, min(max_requests, max_tokens))
-        row_tiles = max(1, -(-capacity // SCORE_TILE))
+        row_tiles = _row_tiles(capacity)
         room = workspace_bytes // (4 * SCORE_TILE)
         # One group size for every batch is one order of summation.
         wanted = MAX_GROUP // 2 if invariant else -(-max_tokens // requests)
         heads = 1 << (config.index_heads - 1).bit_length()
         group = max(1, min(wanted, MAX_GROUP, MAX_GROUP_HEADS // heads, room // (2 * row_tiles)))
-        most_tiles = max(1, requests + (max_tokens - requests) // group) * row_tiles
+        most_tiles = _most_groups(max_requests, max_tokens, group) * row_tiles
         if most_tiles * group <= room:
             return cls(group, most_tiles + 1, 1, most_tiles * group * SCORE_TILE)
         pass_tiles = max(1, room // group - row_tiles + 1)
@@ -73,6 +73,22 @@ class Shape(NamedTuple):
     topk: int
     workspace_bytes: int
     schedule: Schedule
+
+    def passes(self, tokens: int) -> int:
+        """The passes that cover the first `tokens` of any batch."""
+        group, pass_tiles, passes, _ = self.schedule
+        if tokens >= self.max_tokens:
+            return passes
+        return _most_groups(self.max_requests, tokens, group) * _row_tiles(self.capacity) // pass_tiles + 1
+
+
+def _row_tiles(capacity: int) -> int:
+    return max(1, -(-capacity // SCORE_TILE))
+
+
+def _most_groups(max_requests: int, tokens: int, group: int) -> int:
+    requests = max(1, min(max_requests, tokens))
+    return max(1, requests + (tokens - requests) // group)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -57,6 +57,7 @@ def check_schedule(tokens):
         assert size <= schedule.group and not members & grouped
         assert len({int(tokens.rows[member]) for member in members}) <= 1
         grouped |= members
+    assert all(firsts[shape.passes(rows)] >= rows for rows in range(1, shape.max_tokens + 2))
     taken = set()
     for token in (tokens.visible > shape.topk).nonzero().flatten().tolist():
         (pass_index,) = [index for index in range(schedule.passes) if firsts[index] <= token < firsts[index + 1]]

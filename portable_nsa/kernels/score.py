@@ -53,7 +53,7 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
     group, head_columns, width = padded(schedule.group), padded(heads, 16), padded(dim, 32)
     tiling = settings.score(group * head_columns, _key_bytes(settings, layout, dim))
     scratch = torch.empty(schedule.scratch, dtype=torch.float32, device=call.out.device)
-    for pass_index in range(schedule.passes):
+    for pass_index in range(call.passes):
         _score[(settings.units * tiling.occupancy,)](
             queries,
             *queries.stride()[:2],

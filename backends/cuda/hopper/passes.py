@@ -33,7 +33,7 @@ def objections(problem: Problem) -> list[str]:
 
 
 def select(units: int, call: ScoreCall) -> None:
-    passes, device = call.tokens.shape.schedule.passes, call.cache.device.index
+    passes, device = call.passes, call.cache.device.index
     scoring, score_params, scratch = score.prepare(units, call)
     picking, topk_params = topk.prepare(units, call.packed(scratch, 0))
     # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.

@@ -68,6 +68,6 @@ def prepare(units: int, call: ScoreCall) -> tuple[Grid, bytes, torch.Tensor]:
 
 def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
     grid, params, scratch = prepare(units, call)
-    for index in range(call.tokens.shape.schedule.passes):
+    for index in range(call.passes):
         grid.kernel.launch(call.cache.device.index, grid.blocks, PASS.pack(params, index))
         yield call.packed(scratch, index)

@@ -135,6 +135,16 @@ def plan_larger_than_batch(subject: Subject) -> None:
 
 
 @GROUP.case()
+def few_rows_of_a_plan_in_passes(subject: Subject) -> None:
+    """Requests that fill the table need every pass that so few rows can have."""
+    step = Step([1023] * 5, 1)
+    scene = Scene(subject, replace(_SETUP, capacity=1024, workspace_bytes=32 << 10), step)
+    inputs, plan = scene.stored(step), scene.attn.plan(scene.batch(step), max_requests=16, max_tokens=64)
+    out = torch.full((5, _SETUP.topk), -2, dtype=torch.int32, device=subject.device)
+    scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights, out=out))
+
+
+@GROUP.case()
 def pages_outside_cache(subject: Subject) -> None:
     """Such a page hides its positions, and makes padding of a token that would be stored there."""
     step = Step([700, 638], 4)
