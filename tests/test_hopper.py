@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import re
 import threading
 from unittest import mock
@@ -11,7 +13,7 @@ import torch
 
 import portable_nsa as nsa
 from portable_nsa import target
-from portable_nsa.backends.cuda.hopper import driver, launch, nvrtc, passes, score, support, topk
+from portable_nsa.backends.cuda.hopper import attend, driver, launch, nvrtc, passes, score, support, topk
 from portable_nsa.bench.scene import Pool, Scene
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
@@ -27,6 +29,8 @@ except nsa.UnsupportedError as error:
 
 H100 = Target("cuda", "sm_90", 132, 227 << 10)
 KERNELS = {"plan": "reference"} | dict.fromkeys(("store", "score", "topk", "attend"), "hopper")
+# The compiler only remarks on what costs most: serialised products, and register limits that it ignored.
+REMARKS = "warning|Performance Loss|ignored"
 _LOGS = {}
 
 
@@ -73,8 +77,7 @@ def report(program):
 def check(programs):
     assert {program.name.partition("_")[0] for program in programs} >= {"store", "score", "topk", "attend"}
     for program in programs:
-        # The compiler only remarks on what costs most: serialised products, and register limits that it ignored.
-        assert not re.search("warning|Performance Loss|ignored", report(program)), report(program)
+        assert not re.search(REMARKS, report(program)), report(program)
 
 
 def test_the_ten_workloads_compile_without_spills():
@@ -84,6 +87,47 @@ def test_the_ten_workloads_compile_without_spills():
         check(programs)
         for program in programs:
             assert " 0 bytes stack frame, 0 bytes spill stores" in report(program), (workload.name, program.constants)
+
+
+@functools.cache
+def attention_kernels():
+    """Every form of attention that the launch settings can choose, on the models' own cache and table."""
+    config, programs = WORKLOADS["1"].config, set()
+    batch = nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0])
+    shape = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.shape
+    with launches():
+        for latent_format in ("fp8", "plain"):
+            layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format)._layout
+            for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (None, *range(1, 1200))):
+                programs.add(attend._choose(heads, 64, shape, layout, tokens, H100.units, 0).kernel)
+    attend._choose.cache_clear()  # those sizes of clusters were not a card's
+    return programs
+
+
+def test_every_form_of_attention_compiles_without_spills():
+    assert len(attention_kernels()) == 14
+    for program in attention_kernels():
+        assert " 0 bytes spill stores" in report(program) and not re.search(REMARKS, report(program)), program.constants
+
+
+def test_the_cases_that_a_sanitizer_runs_reach_every_form_of_attention():
+    with launches() as programs:
+        for name, case in CASES.items():
+            if name.startswith("attend/") and case.size is Size.SMALL and ("heads" in name or "invariant" in name):
+                with pytest.raises(Mismatch):  # as nothing ran
+                    execute(case, "cpu", "hopper")
+    assert [program.constants for program in attention_kernels() - set(programs)] == []
+
+
+def test_few_rows_of_a_large_plan_launch_few_passes():
+    config, table = WORKLOADS["1"].config, torch.zeros(1, 1 << 14, dtype=torch.int32)
+    with launches() as programs:
+        attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS)
+        plan = attn.plan(nsa.Batch.verify(table, [8188], 4), max_requests=256, max_tokens=1024)
+        inputs = (torch.empty(4, *shape, dtype=torch.bfloat16) for shape in ((32, 128), (32,)))
+        attn.select(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs)
+    assert plan._tokens.shape.schedule.passes > 20
+    assert [program.name for program in programs] == ["score", "topk"]
 
 
 def test_trees_over_a_slot_table_compile():
@@ -106,18 +150,14 @@ def test_odd_geometry_compiles():
 @pytest.mark.parametrize(
     ("case", "kernel", "constants"),
     [
-        ("attend/invariant-fp8-72-heads", "attend_wide", {"FP8": True}),
-        ("attend/invariant-plain-72-heads", "attend_wide", {"FP8": False}),
-        ("attend/decode", "attend_narrow", {"CLUSTERED": True}),
-        ("attend/batch-invariant", "attend_narrow", {"CLUSTERED": False}),
         ("topk/one-long-row", "topk", {"BLOCKS": 1}),
         ("topk/many-short-rows", "topk", {"BLOCKS": 2}),
         ("select/decode", "score", {"BOXES": True}),
         ("select/slot-table", "score", {"BOXES": True, "TABLE_PAGE": 1}),
-        ("select/page-size-7", "score", {"BOXES": False}),
+        ("select/slot-table-preshuffled", "score", {"BOXES": False}),
     ],
 )
-def test_the_cases_that_a_sanitizer_runs_reach_each_kernel(case, kernel, constants):
+def test_the_cases_that_a_sanitizer_runs_reach_each_form_of_selection(case, kernel, constants):
     with launches() as programs, pytest.raises(Mismatch):  # as nothing ran
         execute(CASES[case], "cpu", "hopper")
     assert CASES[case].size is Size.SMALL

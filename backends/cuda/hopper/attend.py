@@ -25,12 +25,14 @@ def objections(problem: Problem) -> list[str]:
     assert config and plan and cache
     if reasons := support.inputs(problem) + support.latent_rows(config, cache):
         return reasons
-    # With the kernel for any batch and the one for a lone token, each source that a call can need has compiled.
-    usual = _choose(config.heads, config.rope_dim, plan, cache, None, problem.target.units, 0).kernel
-    if problem.batch_invariant:
-        return support.compilation(usual)
-    settings, most = tuning.narrow(config.heads, cache.latent_format == "fp8", 1, problem.target.units)
-    return support.compilation(usual, _narrow(config.rope_dim, plan, cache, settings, most > 1))
+    # The kernels for any batch, a lone token and a full plan: each source that a call can need, in its likely forms.
+    units = problem.target.units
+    programs = [_choose(config.heads, config.rope_dim, plan, cache, None, units, 0).kernel]
+    for tokens in () if problem.batch_invariant else (1, max(1, plan.max_tokens)):
+        if not tuning.prefers_wide(config.heads, tokens, units):
+            settings, most = tuning.narrow(config.heads, cache.latent_format == "fp8", tokens, units)
+            programs.append(_narrow(config.rope_dim, plan, cache, settings, most > 1))
+    return support.compilation(*programs)
 
 
 def _common(rope_dim: int, plan: Shape, cache: Layout) -> dict[str, int]:

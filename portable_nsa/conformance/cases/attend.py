@@ -1,5 +1,6 @@
 """`attend` is within 1% of exact attention over the same cache bytes."""
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -82,11 +83,25 @@ for _format in ("fp8", "plain"):
     # Under batch invariance few tokens take the kernel for many, which is how a sanitizer gets to see it.
     _setup = Setup(latent=_format, heads=72, batch_invariant=True)
     GROUP.add(f"invariant-{_format}-72-heads", attends, _setup, Step([573, -1, 70], 1), True, True)
+_setup = Setup(heads=64, batch_invariant=True, free_scales=True, values="peaked")
+GROUP.add("invariant-peaked-free-scales", attends, _setup, Step([573], 1))
 GROUP.add("sink", attends, _SETUP, BRIEF, True, False)
 GROUP.add("lse", attends, _SETUP, BRIEF, False, True)
 GROUP.add("real-k", attends, Setup(topk=2048), Step([3000, 100], 1))
 GROUP.add("wider-than-real-k", attends, Setup(topk=4100), Step([5000], 2), size=Size.MEDIUM)
 GROUP.add("sink-and-lse-many-tokens", attends, _SETUP, Step([500, -1], [600, 3]), True, True, size=Size.LARGE)
+
+
+def _with_spare_rows(subject: Subject, setup: Setup, rows: int) -> None:
+    """Kernels are chosen by the count of rows, so padding shows a sanitizer those for large batches, cheaply."""
+    scene = Scene(subject, setup, BRIEF)
+    q, picks = scene.stored(BRIEF, rows).q, scene.random_picks(BRIEF)
+    scene.check_output(BRIEF, q, picks, scene.attn.attend(scene.plan(BRIEF), scene.cache, q, picks))
+
+
+for _format, _heads, _rows in itertools.product(("fp8", "plain"), (8, 16), (70, 140)):
+    _setup = replace(_SETUP, latent=_format, heads=_heads)
+    GROUP.add(f"{_rows}-rows-{_format}-{_heads}-heads", _with_spare_rows, _setup, _rows)
 
 
 def _ignores(subject: Subject, setup: Setup, step: Step) -> None:
