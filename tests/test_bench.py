@@ -194,6 +194,14 @@ def test_peers_are_checked_and_the_fastest_counts(pool, workload, scorers, atten
     assert result["us"]["total"] > 1e9
 
 
+@pytest.mark.parametrize(("totals", "counted"), [((9, 5), 4), ((5, 9), 3), ((5, None), 3)])
+def test_odd_drafts_are_padded_where_the_peers_gain_by_it(pool, monkeypatch, totals, counted):
+    by_drafts = dict(zip((3, 4), totals, strict=True))
+    monkeypatch.setattr(peers.Peers, "measure", lambda self, _: {"us": {"total": by_drafts[self.scene.workload.new]}})
+    result = suite._peers(Scene(dataclasses.replace(VERIFY, new=3), pool, copies=1), {}, None, H100)
+    assert result == {"us": {"total": by_drafts[counted]}, "new_tokens": counted}
+
+
 def test_a_wrong_peer_is_reported_and_not_counted(pool):
     stages = checked(VERIFY, pool)
     result = peers.Peers(stages.scene, mock_peers(stages.scene, topk_sign=-1), stages.picks).measure(2.0)

@@ -1,9 +1,13 @@
 """Measures workloads, and yields the report's rows."""
 
+import dataclasses
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import dispatch
 from . import floor, providers, report
@@ -53,5 +57,18 @@ def _row(
         row["distinct_picks"] = distinct / int((picks[0] >= 0).sum())
         row["floor_us"] = limits and floor.floor_us(scene, distinct, limits)
     if peers and limits:
-        row["peers"] = Peers(scene, peers, picks).measure(floor.allowance_us(scene, limits))
+        row["peers"] = _peers(scene, peers, picks, limits)
     return row
+
+
+def _peers(
+    scene: Scene, peers: Mapping[str, ModuleType], picks: list[Tensor] | None, limits: floor.Ceilings
+) -> dict[str, Any]:
+    """DeepGEMM scores drafts in pairs, so an odd number of them may be served faster with one more, as padding."""
+    workload, allowance = scene.workload, floor.allowance_us(scene, limits)
+    result = Peers(scene, peers, picks).measure(allowance) | {"new_tokens": workload.new}
+    if workload.prefill or workload.new == 1 or workload.new % 2 == 0 or result["us"]["total"] is None:
+        return result
+    padded = Scene(dataclasses.replace(workload, new=workload.new + 1), scene.pool, scene.copies)
+    other = Peers(padded, peers, None).measure(allowance) | {"new_tokens": workload.new + 1}
+    return other if (other["us"]["total"] or math.inf) < result["us"]["total"] else result

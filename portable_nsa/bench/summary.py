@@ -29,7 +29,7 @@ def _ratio(row: Row, base: Row, kernels: str) -> float:
 
 
 def _wide_tables(rows: dict[str, Row], kernels: str) -> Iterator[str]:
-    for kind in ("decode", "prefill"):
+    for kind in ("decode", "verify", "prefill"):
         if (wide := rows.get(f"wide-{kind}")) and (narrow := rows.get(f"narrow-{kind}")):
             yield f"{kind} in a table of 2^20 positions: {_ratio(wide, narrow, kernels):.2f} times the narrow table's"
 

@@ -74,6 +74,8 @@ GROUPS = {
         Workload("prefill-h64", "GLM-5, DP", _GLM_DP, (32 * K,), 4096),
         Workload("narrow-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1),
         Workload("wide-decode", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 1, capacity=1 << 20),
+        Workload("narrow-verify", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 4),
+        Workload("wide-verify", "GLM-5, TP 8", _GLM, (8 * K,) * 32, 4, capacity=1 << 20),
         Workload("narrow-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096),
         Workload("wide-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096, capacity=1 << 20),
     ],
