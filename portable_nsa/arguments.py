@@ -36,6 +36,11 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     raise InputError(f"{name}: expected an integer {bounds}, got {describe(value)}")
 
 
+def size(name: str, value: Any, low: int) -> int:
+    """`integer`, for a count that kernels hold in 32 bits."""
+    return integer(name, integer(name, value, low), low, 2**31 - 1)
+
+
 def _is_index(value: Any) -> bool:
     if isinstance(value, bool | Tensor):
         return False
@@ -102,7 +107,7 @@ def tensor(
             len(sizes) == len(shape) and all(want in (None, got) for want, got in zip(shape, sizes, strict=True))
         ):
             return value
-    wanted = ", ".join("any" if size is None else str(size) for size in shape)
+    wanted = ", ".join("any" if want is None else str(want) for want in shape)
     kinds = " or ".join(map(str, dtypes))
     raise InputError(f"{name}: expected a {kinds} tensor of shape [{wanted}] on {device}, got {describe(value)}")
 

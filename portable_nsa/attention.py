@@ -59,7 +59,7 @@ class SparseAttention:
         arguments.instance("batch", batch, Batch)
         if batch._table.device != self.device:
             raise InputError(f"table: expected a tensor on {self.device}, got {arguments.describe(batch._table)}")
-        requests = batch.num_requests if max_requests is None else arguments.integer("max_requests", max_requests, 0)
+        requests = batch.num_requests if max_requests is None else arguments.size("max_requests", max_requests, 0)
         tokens = batch.num_tokens if max_tokens is None else arguments.integer("max_tokens", max_tokens, 0)
         return Plan(batch, self._base, self._choices, requests, tokens, self._workspace_bytes)
 
@@ -276,7 +276,7 @@ def topk(scores: Tensor, lengths: arguments.Integers, k: int, *, kernels: dispat
     counts = arguments.integers("lengths", lengths, length=rows)
     if counts.is_cpu and rows and (longest := int(counts.max())) > width:
         raise CapacityError(f"lengths: a row needs {longest} scores, but scores has {width} columns")
-    k = arguments.integer("k", k, 1)
+    k = arguments.size("k", k, 1)
     with current(device):
         kernel = dispatch.choose("topk", dispatch.normalise(kernels), Problem(target.of(device), width=k))[1]
         out = torch.empty((rows, k), dtype=torch.int32, device=device)

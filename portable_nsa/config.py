@@ -29,11 +29,10 @@ class Config:
     def __post_init__(self) -> None:
         for name in ("heads", "index_heads", "topk", "latent_dim", "rope_dim", "index_dim"):
             least = 0 if name == "rope_dim" else 1
-            object.__setattr__(self, name, arguments.integer(name, getattr(self, name), least))
-        scale: object = self.scale
-        if isinstance(scale, bool) or not isinstance(scale, numbers.Real) or not 0 < float(scale) < math.inf:
-            raise InputError(f"scale: expected a positive finite number, got {arguments.describe(scale)}")
-        object.__setattr__(self, "scale", float(scale))
+            object.__setattr__(self, name, arguments.size(name, getattr(self, name), least))
+        if not _is_positive_float(self.scale):
+            raise InputError(f"scale: expected a positive finite number, got {arguments.describe(self.scale)}")
+        object.__setattr__(self, "scale", float(self.scale))
 
     @classmethod
     def preset(cls, name: str, tp: int = 1) -> "Config":
@@ -50,3 +49,10 @@ class Config:
         if self.heads % arguments.integer("tp", tp, 1):
             raise InputError(f"tp: expected a divisor of the model's {self.heads} heads, got {tp}")
         return dataclasses.replace(self, heads=self.heads // tp)
+
+
+def _is_positive_float(value: object) -> bool:
+    try:
+        return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+    except OverflowError:
+        return False

@@ -117,6 +117,11 @@ def cast_does_not_saturate(call):
 
 
 @broken("score")
+def ignores_workspace(call):
+    return score(with_tokens(call, shape=call.tokens.shape._replace(workspace_bytes=1 << 40)))
+
+
+@broken("score")
 def no_relu(call):
     with mock.patch.object(torch.Tensor, "relu_", lambda dots: dots):
         yield from score(call)

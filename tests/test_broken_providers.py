@@ -8,7 +8,7 @@ from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.subject import execute
 from portable_nsa.conformance.worker import judge
 
-# The case that is there for each fault. All are in the quick level, but for the one that needs a cache of 2 GiB.
+# The case that is there for each fault. All are in the quick level, but for two about memory.
 CAUGHT_BY = {
     "stale_padding": "plan/update",
     "negative_prefix_is_zero": "faults/negative-padding-length",
@@ -25,6 +25,7 @@ CAUGHT_BY = {
     "queries_not_rotated": "select/decode",
     "scores_in_fp16": "select/weights-and-ranges",
     "siblings_are_selected": "select/tree",
+    "ignores_workspace": "faults/scores-in-little-memory",
     "page_offset_in_32_bits": "faults/far-index-page-select",
     "ties_go_to_the_last": "faults/some-tied",
     "unstable_order": "topk/ties",
@@ -61,7 +62,7 @@ CAUGHT_BY = {
 @pytest.mark.parametrize("fault", BROKEN)
 def test_fault_is_caught(fault, device):
     case = CASES[CAUGHT_BY[fault]]
-    assert case.size is Size.SMALL or fault == "page_offset_in_32_bits"
+    assert case.size is Size.SMALL or fault in ("ignores_workspace", "page_offset_in_32_bits")
     with pytest.raises(Mismatch):
         execute(case, device, f"module:broken_providers:{fault}")
 

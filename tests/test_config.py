@@ -133,7 +133,7 @@ def test_a_file_of_weights_is_refused_by_its_size(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("heads", 0), ("heads", True), ("topk", 2.0), ("rope_dim", -1)]
-    + [("scale", scale) for scale in (0, float("nan"), float("inf"), "0.1", None)],
+    + [("scale", scale) for scale in (0, 10**400, float("nan"), float("inf"), "0.1", None)],
 )
 def test_a_bad_field_is_named(name, value):
     with pytest.raises(InputError, match=f"^{name}: expected"):

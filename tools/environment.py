@@ -19,30 +19,37 @@ VENV_PYTHON = VENV / "bin" / "python"
 TORCH, TRITON = "torch==2.13.0", "triton==3.6.0"
 
 
-def has(python: str | Path, module: str) -> bool:
-    probe = f"import importlib.util, sys; sys.exit(importlib.util.find_spec({module!r}) is None)"
-    return Path(python).exists() and subprocess.run([python, "-c", probe]).returncode == 0
+def find(python: str | Path, module: str) -> Path | None:
+    """The file that this Python would import."""
+    if not Path(python).exists():
+        return None
+    probe = f"import importlib.util; print(importlib.util.find_spec({module!r}).origin)"
+    done = subprocess.run([python, "-c", probe], capture_output=True, text=True)
+    return None if done.returncode else Path(done.stdout.strip()).resolve()
 
 
 def prepare(extras: list[str]) -> str:
-    if not has(VENV_PYTHON, "torch"):
-        if not extras and has(sys.executable, "torch"):
-            return sys.executable
+    own = find(sys.executable, "torch")
+    if own and not extras:
+        return sys.executable
+    if not (kept := find(VENV_PYTHON, "torch")):
         create_venv()
+    elif own and own != kept:
+        sys.exit(f"{sys.executable} has the torch in {own.parent}, but {VENV} uses {kept.parent}. Delete {VENV}")
     wanted, stamp = requirements(extras), VENV / "installed.txt"
     installed = set(stamp.read_text().splitlines()) if stamp.exists() else set()
     if missing := [requirement for requirement in wanted if requirement not in installed]:
         install(*missing)
         stamp.write_text("\n".join(sorted({*installed, *missing})))
-    if "test" in extras and sys.platform == "linux" and not has(VENV_PYTHON, "triton"):
+    if "test" in extras and sys.platform == "linux" and not find(VENV_PYTHON, "triton"):
         install(TRITON)
     return str(VENV_PYTHON)
 
 
 def create_venv() -> None:
-    if not has(VENV_PYTHON, "pip"):
+    if not find(VENV_PYTHON, "pip"):
         venv.create(VENV, with_pip=True, symlinks=True)
-    if not has(sys.executable, "torch"):
+    if not find(sys.executable, "torch"):
         install(TORCH, "numpy")
         return
     # Unlike system_site_packages, this also reaches a torch that is in another virtual environment.

@@ -17,7 +17,7 @@ PICKS = (
 )
 _MEANS = {"1-7": ["1", "2", "3", "4", "5", "6", "7"], "8-10": ["8", "9", "10"]}
 _LABELS = "{:<15}{:<24}{:<10}"
-_COLUMNS = _LABELS + "{:>8}{:>8}{:>8}{:>9}{:>9}  {}"
+_COLUMNS = _LABELS + " {:>7} {:>7} {:>7} {:>8} {:>8}  {}"
 HEADER = _COLUMNS.format("row", "workload", "", "score", "top-k", "attend", "total us", "speed-up", "")
 
 Row = dict[str, Any]

@@ -66,9 +66,11 @@ def _peers(
 ) -> dict[str, Any]:
     """DeepGEMM scores drafts in pairs, so an odd number of them may be served faster with one more, as padding."""
     workload, allowance = scene.workload, floor.allowance_us(scene, limits)
-    result = Peers(scene, peers, picks).measure(allowance) | {"new_tokens": workload.new}
+    result = Peers(scene, peers, picks).measure(allowance)
+    result["new_tokens"] = workload.new
     if workload.prefill or workload.new == 1 or workload.new % 2 == 0 or result["us"]["total"] is None:
         return result
     padded = Scene(dataclasses.replace(workload, new=workload.new + 1), scene.pool, scene.copies)
-    other = Peers(padded, peers, None).measure(allowance) | {"new_tokens": workload.new + 1}
+    other = Peers(padded, peers, None).measure(allowance)
+    other["new_tokens"] = workload.new + 1
     return other if (other["us"]["total"] or math.inf) < result["us"]["total"] else result

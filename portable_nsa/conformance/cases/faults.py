@@ -8,8 +8,9 @@ import torch
 from ...attention import topk
 from ...batch import Batch, table_width
 from ...errors import CapacityError
+from ...ops import ScoreCall
 from .. import checks
-from ..case import LAYER, SELECT, Group, Size
+from ..case import LAYER, SELECT, Group, Mismatch, Size
 from ..scene import Scene
 from ..spec import Setup, Step
 from ..subject import Subject
@@ -175,6 +176,11 @@ def scores_in_little_memory(subject: Subject) -> None:
     picks, unlimited = check_select(scene, step, inputs), subject.attention(scene.setup.config)
     expected = unlimited.select(unlimited.plan(scene.batch(step)), scene.cache, inputs.index_q, inputs.index_weights)
     checks.same_picks(picks, checks.in_order(expected))
+    plan = scene.plan(step)
+    scorer = scene.attn._kernel("score", scene.attn._problems(plan, scene.cache)["score"])
+    for each in scorer.run(ScoreCall(plan._tokens, scene.cache, inputs.index_q, inputs.index_weights, picks)):
+        if each.scores.nbytes > 16 << 10:
+            raise Mismatch(f"a pass holds {each.scores.nbytes} bytes of scores, but workspace_bytes is {16 << 10}")
 
 
 def _reads_flavour(subject: Subject, fp8: torch.dtype, value: float) -> None:
