@@ -199,7 +199,7 @@ struct Places {
     const u32 lane = threadIdx.x % 32, tile = shared_address(s.rings[team]),
               own = tile + lane % 16 * PITCH + lane / 16 * 16;
     row = opaque(own + part * PART * (FP8 ? 1 : 2)), rope_row = opaque(own + ROPE_AT + 32 * part);
-    scale = opaque(tile + lane / 4 * PITCH + SCALES_AT + 4 * part);
+    if (FP8) scale = opaque(tile + lane / 4 * PITCH + SCALES_AT + 4 * part);
     UNROLL for (int i = 0; i < PARTS; ++i)
       logits[i] = opaque(shared_address(&s.teams[team].logits[0][part ^ i][0][lane]));
   }
