@@ -1,5 +1,6 @@
 """Checks and conversions of callers' arguments. None of them reads the device."""
 
+import functools
 import json
 import math
 import operator
@@ -142,10 +143,20 @@ def on_device(name: str, value: Tensor, device: torch.device) -> Tensor:
     return staged.to(device, non_blocking=True)
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def is_vector_aligned(value: Tensor) -> bool:
     """Whether each innermost row is contiguous and starts on a 16-byte boundary, as wide loads need."""
     strides = value.stride()
     return strides[-1] == 1 and (value.data_ptr() | math.gcd(*strides[:-1]) * value.itemsize) % 16 == 0
+
+
+@functools.lru_cache(maxsize=4096)
+def form(*facts: object) -> object:
+    """Stands for the facts in a key, and is quicker to compare. Different facts never share one."""
+    return object()
 
 
 def json_file(path: Path) -> object:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, overload
 import torch
 from torch import Tensor
 
-from . import arguments, dispatch, target
+from . import arguments, dispatch, repeats, target
 from .batch import Batch
 from .cache import Cache
 from .calls import Layer, Rows
@@ -28,7 +28,7 @@ class _Accepted(Protocol):
 
 
 class SparseAttention:
-    """DeepSeek Sparse Attention on one device. It holds no per-step state, so one object serves all layers.
+    """DeepSeek Sparse Attention on one device. It holds no tensor, so one object serves all layers.
 
     `kernels` is "auto", "native", "portable", "reference", a provider's name, or a dict of those by operation.
     With `batch_invariant`, a token's bits do not depend on the rest of its batch.
@@ -51,6 +51,7 @@ class SparseAttention:
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
         self._base = Problem(target.of(self.device), config, batch_invariant=batch_invariant)
         self._chosen: dict[_Key, Kernel] = {}
+        self._repeats = repeats.Repeats()
         with current(self.device):
             dispatch.set_up(self._choices, self._base.target, config)
 
@@ -66,16 +67,23 @@ class SparseAttention:
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
         with current(self.device):
+            given = plan, cache, latent, index_k
+            if repeat := self._repeats.find("store", *given):
+                repeat(*given)
+                return
             call = self._layer(plan, cache).store(latent, index_k)
-            self._storer(call)(call)
+            self._repeats.keep(repeats.store(self._storer(call)(call), call, latent, index_k), "store", *given)
 
     def select(
         self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
     ) -> Tensor:
         """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1."""
         with current(self.device):
+            given = plan, cache, index_q, index_weights, out
+            if repeat := self._repeats.find("select", *given):
+                return repeat(*given)
             call = self._layer(plan, cache).score(index_q, index_weights, out)
-            self._selector(call)(call)
+            self._repeats.keep(repeats.select(self._selector(call)(call), call, index_q, out), "select", *given)
             return _deliver(call.out, out)
 
     @overload
@@ -120,9 +128,12 @@ class SparseAttention:
         `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
         """
         with current(self.device):
+            what, given = ("attend", bool(return_lse)), (plan, cache, q, picks, sink, out)
+            if repeat := self._repeats.find(what, *given):
+                return repeat(*given)
             layer = self._layer(plan, cache)
             call = layer.attend(q, layer.picks(picks), sink, out, return_lse, self._base.batch_invariant)
-            self._attender(call)(call)
+            self._repeats.keep(repeats.attend(self._attender(call)(call), call, q, picks, sink, out), what, *given)
             return _attention_result(call, out)
 
     def __call__(
@@ -141,14 +152,19 @@ class SparseAttention:
     ) -> Any:
         """`store`, `select` and `attend`, returning what `attend` does."""
         with current(self.device):
+            what = "layer", bool(return_lse)
+            given = plan, cache, q, latent, index_q, index_k, index_weights, sink, out
+            if repeat := self._repeats.find(what, *given):
+                return repeat(*given)
             layer = self._layer(plan, cache)
             store, score = layer.store(latent, index_k), layer.score(index_q, index_weights, None)
             attend = layer.attend(q, score.out, sink, out, return_lse, self._base.batch_invariant)
             # Every call is validated, and has its kernel, before any of them writes.
             storer, selector, attender = self._storer(store), self._selector(score), self._attender(attend)
-            storer(store)
-            selector(score)
-            attender(attend)
+            stored = repeats.store(storer(store), store, latent, index_k)
+            selected = repeats.select(selector(score), score, index_q, None)
+            attended = repeats.attend(attender(attend), attend, q, score.out, sink, out)
+            self._repeats.keep(repeats.layer(stored, selected, attended), what, *given)
             return _attention_result(attend, out)
 
     def commit(self, plan: Plan, cache: Cache, result: _Accepted) -> None:
@@ -241,7 +257,7 @@ class SparseAttention:
         kernel = self._chosen[key] = self._kernel(operation, problem)
         return kernel
 
-    def _storer(self, call: StoreCall) -> Callable[[StoreCall], None]:
+    def _storer(self, call: StoreCall) -> Callable[[StoreCall], object]:
         rows = call.index_k if call.nope is None else call.nope
         if rows is None:
             return _store_nothing
@@ -249,7 +265,7 @@ class SparseAttention:
         kernel = self._chosen.get(key) or self._remember(key)
         return kernel.run if call.limit else _store_nothing
 
-    def _selector(self, call: ScoreCall) -> Callable[[ScoreCall], None]:
+    def _selector(self, call: ScoreCall) -> Callable[[ScoreCall], object]:
         key: _Key = ("score", call.tokens.shape, call.cache._layout, call.index_q.dtype)
         score = self._chosen.get(key) or self._remember(key)
         key = "topk", *key[1:], self.config.topk, score.packs
@@ -258,7 +274,7 @@ class SparseAttention:
             return _select_nothing
         return score.select if score.select and score.select is pick.select else partial(_select, score, pick)
 
-    def _attender(self, call: AttendCall) -> Callable[[AttendCall], None]:
+    def _attender(self, call: AttendCall) -> Callable[[AttendCall], object]:
         width, sink, lse = call.picks.shape[1], call.sink is not None, call.lse is not None
         key = "attend", call.tokens.shape, call.cache._layout, call.q_nope.dtype, width, sink, lse
         kernel = self._chosen.get(key) or self._remember(key)

@@ -84,6 +84,7 @@ class Cache:
             self._latent is None or self._latent.is_contiguous(),
             tuple(name for name, pages in (("latent", self._latent), ("index", self._index)) if _is_far(pages)),
         )
+        self._form = arguments.form(config, self.device, self._layout, self.num_slots, *map(Tensor.stride, views))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("latent", "index") and getattr(self, name, value) is not value:

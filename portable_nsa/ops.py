@@ -146,6 +146,16 @@ class CommitCall(NamedTuple):
     path: Tensor  # int32 or int64 [B, D], contiguous
 
 
+class Relaunch(NamedTuple):
+    """What `store`, `attend` or a Kernel's `select` may return, to serve calls that differ only in their addresses.
+
+    `launch` takes the Tokens, the Cache, and then the address of each tensor in the call's order, with 0 for None. It
+    may keep no tensor of the first call.
+    """
+
+    launch: Callable[..., None]
+
+
 class Problem(NamedTuple):
     """What a kernel's support can depend on. It holds no tensor, so the choice is made once and remembered.
 
@@ -181,7 +191,7 @@ class Kernel:
     preferred: Callable[[Problem], bool] = _always  # if not, it serves only where no preferred kernel does
     packs: bool = False  # score: whether it yields packed scores
     rounds_queries: bool = False  # attend: whether it computes in fp8, for which docs/hardware.md gives a tolerance
-    select: Callable[[ScoreCall], None] | None = None  # score, topk: runs in place of both, if both have this same one
+    select: Callable[[ScoreCall], object] | None = None  # score, topk: runs in place of both, if both have this one
 
 
 # A provider is a module with `load(target) -> Kernels`. Whatever `load` or the import raises is why it is unusable.

@@ -58,6 +58,7 @@ class Plan:
         self._problem = problem._replace(plan=shape)
         self._kernel = dispatch.choose("plan", choices, self._problem)[1]
         self._tokens, self._device = Tokens.allocate(shape, table), table.device
+        self._form = arguments.form(self._problem, self._device)
         self.update(batch)
 
     def __repr__(self) -> str:

@@ -38,6 +38,7 @@ def forced(stage: str, fields: str, cluster: int) -> Iterator[None]:
 
 
 def report(stages: Stages, stage: str, label: str) -> None:
+    stages.attn._repeats.clear()
     # Alone and in place: a kernel that fills the GPU differently also changes when its neighbours start.
     alone, total = (time_us(stages.calls(name)) for name in (stage, "total"))
     stages.check()

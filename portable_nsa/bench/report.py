@@ -103,7 +103,10 @@ def _notes(result: Row) -> str:
     if result.get("scratch_bytes") is not None:
         notes.append(f"scratch {result['scratch_bytes'] / 2**20:.1f} MiB")
     if result.get("eager_host_us") is not None:
-        notes.append(f"eager layer {result['eager_host_us']:.0f} us on the host ({result['lone_host_us']:.0f} alone)")
+        first = f", {result['first_host_us']:.0f} the first time" if result.get("first_host_us") else ""
+        notes.append(
+            f"eager layer {result['eager_host_us']:.0f} us on the host ({result['lone_host_us']:.0f} alone{first})"
+        )
     if "allowance" in result["us"]:
         notes.append(f"allowance {result['us']['allowance']:.1f} us")
     return "; ".join([*notes, *(f"{name} failed: {why}" for name, why in result.get("failures", {}).items())])

@@ -72,8 +72,10 @@ class Stages:
         times = {stage: time_us(self.calls(stage), self.scene.device) for stage in (*STAGES, "total")}
         result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
         result["scratch_bytes"] = self._scratch_bytes()
-        for name, layers in (("eager_host_us", _LAYERS_IN_A_ROW), ("lone_host_us", 1)):
-            result[name] = self._eager_host_us(layers) if self.scene.device.type == "cuda" else None
+        on_gpu = self.scene.device.type == "cuda"
+        result["eager_host_us"] = self._eager_host_us(_LAYERS_IN_A_ROW) if on_gpu else None
+        result["lone_host_us"] = self._eager_host_us(1) if on_gpu else None
+        result["first_host_us"] = self._eager_host_us(1, first=True) if on_gpu else None
         return result
 
     def _errors(self) -> dict[str, float]:
@@ -94,17 +96,24 @@ class Stages:
         self.select(0)
         return torch.cuda.max_memory_allocated() - before
 
-    def _eager_host_us(self, layers: int) -> float:
+    def _eager_host_us(self, layers: int, first: bool = False) -> float:
         """A whole layer, `store` included. The rows that it overwrites are put back, as others share the pool."""
         scene = self.scene
         pages = (self.plans[0].slots // scene.cache.page_size).unique().long()
         saved = [(field, field[pages]) for field in scene.cache._fields()]
+        rows = scene.new_rows()
+
+        def run() -> None:
+            if first:
+                self.attn._repeats.clear()
+            for _ in range(layers):
+                self.layer(*rows)
+
         try:
-            layer = functools.partial(self.layer, *scene.new_rows())
-            return host_us(lambda: [layer().shape for _ in range(layers)], scene.device) / layers
+            return host_us(run, scene.device) / layers
         finally:
-            for field, rows in saved:
-                field[pages] = rows
+            for field, before in saved:
+                field[pages] = before
 
 
 def _kept(call: TopkCall) -> TopkCall:

@@ -4,9 +4,10 @@ import functools
 import struct
 from typing import NamedTuple
 
-from portable_nsa.cache import Layout
-from portable_nsa.ops import AttendCall, Problem
-from portable_nsa.tokens import Shape
+from portable_nsa.arguments import address
+from portable_nsa.cache import Cache, Layout
+from portable_nsa.ops import AttendCall, Problem, Relaunch
+from portable_nsa.tokens import Shape, Tokens
 
 from . import support, tuning
 from .launch import TOKENS, Program, constants, pack_tokens, program
@@ -58,17 +59,21 @@ def _choose(
     return _Choice(_narrow(rope_dim, plan, cache, settings, size > 1), clusters, size)
 
 
-def run(units: int, call: AttendCall) -> None:
+def run(units: int, call: AttendCall) -> Relaunch:
     tokens, cache, limit, nope, rope, picks, scale, sink, out, lse, batch_invariant = call
-    pages, device, (rows, heads, _) = cache._latent, cache.device.index, out.shape
-    assert pages is not None
-    params = _PARAMS.pack(
-        pack_tokens(tokens),
-        *(pages.data_ptr(), *pages.stride()[:2], cache.num_slots),
-        *(nope.data_ptr(), *nope.stride()[:2], rope.data_ptr(), *rope.stride()[:2]),
-        *(picks.data_ptr(), picks.stride(0), picks.shape[1], out.data_ptr(), *out.stride()[:2]),
-        *(0 if sink is None else sink.data_ptr(), 0 if lse is None else lse.data_ptr(), heads, limit, scale),
-    )
+    device, (rows, heads, _) = cache.device.index, out.shape
     size = None if batch_invariant else rows
     kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, tokens.shape, cache._layout, size, units, device)
-    kernel.launch(device, rows * clusters * cluster, params, cluster)
+    assert cache._latent is not None
+    cache_sizes, pick_sizes = (*cache._latent.stride()[:2], cache.num_slots), (picks.stride(0), picks.shape[1])
+    nope_strides, rope_strides, out_strides = nope.stride()[:2], rope.stride()[:2], out.stride()[:2]
+
+    def launch(tokens: Tokens, cache: Cache, nope: int, rope: int, picks: int, sink: int, out: int, lse: int) -> None:
+        params = _PARAMS.pack(
+            *(pack_tokens(tokens), address(cache._latent), *cache_sizes, nope, *nope_strides, rope, *rope_strides),
+            *(picks, *pick_sizes, out, *out_strides, sink, lse, heads, limit, scale),
+        )
+        kernel.launch(device, rows * clusters * cluster, params, cluster)
+
+    launch(tokens, cache, *map(address, (nope, rope, picks, sink, out, lse)))
+    return Relaunch(launch)

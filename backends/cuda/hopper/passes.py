@@ -10,7 +10,10 @@ import threading
 
 import torch
 
-from portable_nsa.ops import Problem, ScoreCall
+from portable_nsa.arguments import address
+from portable_nsa.cache import Cache
+from portable_nsa.ops import Problem, Relaunch, ScoreCall
+from portable_nsa.tokens import Tokens
 
 from . import score, support, topk
 from .driver import Graph, current_stream
@@ -32,20 +35,28 @@ def objections(problem: Problem) -> list[str]:
     return score.objections(problem) or (support.compilation(post()) if problem.plan.schedule.passes > 1 else [])
 
 
-def select(units: int, call: ScoreCall) -> None:
+def select(units: int, call: ScoreCall) -> Relaunch:
     passes, device = call.passes, call.cache.device.index
-    scoring, score_params, scratch = score.prepare(units, call)
-    picking, topk_params = topk.prepare(units, call.packed(scratch, 0))
-    # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
-    if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
-        for index in range(passes):
-            scoring.kernel.launch(device, scoring.blocks, score.PASS.pack(score_params, index))
-            picking.kernel.launch(device, picking.blocks, topk.PASS.pack(topk_params, index), picking.cluster)
-        return
-    stream = current_stream(device)
-    graph, mailbox = _relay(scoring, picking, passes, device, stream, threading.get_ident())
-    post().launch(device, 1, _POST.pack(mailbox.data_ptr(), score_params + topk_params))
-    graph.launch(stream)
+    scoring, pack_score = score.prepare(units, call)
+    picking, pack_topk = topk.prepare(units, call.packed(call.out, 0))  # packed scores have no sizes to read
+
+    def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
+        scratch = score.new_scratch(tokens)
+        score_params = pack_score(tokens, address(cache._index), queries, weights, scratch.data_ptr())
+        topk_params = pack_topk(tokens, scratch.data_ptr(), tokens.visible.data_ptr(), out)
+        # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
+        if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
+            for index in range(passes):
+                scoring.kernel.launch(device, scoring.blocks, score.PASS.pack(score_params, index))
+                picking.kernel.launch(device, picking.blocks, topk.PASS.pack(topk_params, index), picking.cluster)
+            return
+        stream = current_stream(device)
+        graph, mailbox = _relay(scoring, picking, passes, device, stream, threading.get_ident())
+        post().launch(device, 1, _POST.pack(mailbox.data_ptr(), score_params + topk_params))
+        graph.launch(stream)
+
+    launch(call.tokens, call.cache, call.index_q.data_ptr(), call.weights.data_ptr(), call.out.data_ptr())
+    return Relaunch(launch)
 
 
 @functools.lru_cache(maxsize=256)

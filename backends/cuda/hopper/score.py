@@ -2,14 +2,15 @@
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
+from portable_nsa.arguments import address
 from portable_nsa.backends.shared.vendor import unmet
 from portable_nsa.cache import Layout
 from portable_nsa.ops import Problem, ScoreCall, TopkCall
-from portable_nsa.tokens import Shape
+from portable_nsa.tokens import Shape, Tokens
 
 from . import support, tuning
 from .driver import tensor_map
@@ -49,25 +50,31 @@ def _program(heads: int, plan: Shape, cache: Layout) -> Program:
     )
 
 
-def prepare(units: int, call: ScoreCall) -> tuple[Grid, bytes, torch.Tensor]:
-    """What all passes share: the grid, the parameters and the scratch."""
+def prepare(units: int, call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
+    """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
     tokens, cache, queries, weights, _ = call
-    pages, device, schedule = cache._index, cache.device.index, tokens.shape.schedule
-    assert pages is not None
+    assert cache._index is not None
     kernel = _program(weights.shape[1], tokens.shape, cache._layout)
-    scratch = queries.new_empty(schedule.scratch, dtype=torch.float32)
-    place = pages.data_ptr(), pages.stride(0), cache.num_slots
-    params = PARAMS.pack(
-        tensor_map(device, *place, cache.page_size, _STEP) if kernel.constants["BOXES"] else b"",
-        pack_tokens(tokens),
-        *(*place, queries.data_ptr(), *queries.stride()[:2]),
-        *(weights.data_ptr(), *weights.stride(), _WEIGHT_TYPES[weights.dtype], call.num_tokens, scratch.data_ptr()),
-    )
-    return Grid(kernel, units, 1), params, scratch
+    device, page_size, boxes = cache.device.index, cache.page_size, kernel.constants["BOXES"]
+    cache_sizes, query_strides = (cache._index.stride(0), cache.num_slots), queries.stride()[:2]
+    weight_facts = *weights.stride(), _WEIGHT_TYPES[weights.dtype], call.num_tokens
+
+    def pack(tokens: Tokens, pages: int, queries: int, weights: int, scratch: int) -> bytes:
+        return PARAMS.pack(
+            tensor_map(device, pages, *cache_sizes, page_size, _STEP) if boxes else b"",
+            *(pack_tokens(tokens), pages, *cache_sizes, queries, *query_strides, weights, *weight_facts, scratch),
+        )
+
+    return Grid(kernel, units, 1), pack
+
+
+def new_scratch(tokens: Tokens) -> torch.Tensor:
+    return tokens.slots.new_empty(tokens.shape.schedule.scratch, dtype=torch.float32)
 
 
 def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
-    grid, params, scratch = prepare(units, call)
+    (grid, pack), scratch = prepare(units, call), new_scratch(call.tokens)
+    params = pack(call.tokens, *map(address, (call.cache._index, call.index_q, call.weights, scratch)))
     for index in range(call.passes):
         grid.kernel.launch(call.cache.device.index, grid.blocks, PASS.pack(params, index))
         yield call.packed(scratch, index)

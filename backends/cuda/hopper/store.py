@@ -3,15 +3,16 @@
 import functools
 import struct
 
-from portable_nsa.cache import Layout
-from portable_nsa.ops import Problem, StoreCall
+from portable_nsa.arguments import address
+from portable_nsa.cache import Cache, Layout
+from portable_nsa.ops import Problem, Relaunch, StoreCall
+from portable_nsa.tokens import Tokens
 
 from . import support
 from .launch import Program, program
 
 _TOKENS_PER_BLOCK = 8
 _PARAMS = struct.Struct("15q")
-_NO_LATENT, _NO_INDEX = [0] * 7, [0] * 4
 
 
 def objections(problem: Problem) -> list[str]:
@@ -28,13 +29,22 @@ def _program(rope_dim: int, cache: Layout) -> Program:
     return program("store", **support.latent_constants(rope_dim, cache) | support.index_constants(cache))
 
 
-def run(call: StoreCall) -> None:
+def run(call: StoreCall) -> Relaunch:
     tokens, cache, limit, nope, rope, keys = call
-    latent, index = _NO_LATENT, _NO_INDEX
-    if nope is not None and rope is not None and (pages := cache._latent) is not None:
-        rows = nope.data_ptr(), nope.stride(0), rope.data_ptr(), rope.stride(0)
-        latent = [*rows, pages.data_ptr(), *pages.stride()[:2]]
-    if keys is not None and (pages := cache._index) is not None:
-        index = [keys.data_ptr(), keys.stride(0), pages.data_ptr(), pages.stride(0)]
-    params = _PARAMS.pack(tokens.slots.data_ptr(), tokens.faults.data_ptr(), limit, cache.num_slots, *latent, *index)
-    _program(cache.config.rope_dim, cache._layout).launch(cache.device.index, -(-limit // _TOKENS_PER_BLOCK), params)
+    kernel, device, slots = _program(cache.config.rope_dim, cache._layout), cache.device.index, cache.num_slots
+    blocks = -(-limit // _TOKENS_PER_BLOCK)
+    nope_stride, rope_stride, key_stride, index_stride = (
+        0 if tensor is None else tensor.stride(0) for tensor in (nope, rope, keys, cache._index)
+    )
+    latent_strides = (0, 0) if cache._latent is None else cache._latent.stride()[:2]
+
+    def launch(tokens: Tokens, cache: Cache, nope: int, rope: int, keys: int) -> None:
+        params = _PARAMS.pack(
+            *(tokens.slots.data_ptr(), tokens.faults.data_ptr(), limit, slots),
+            *(nope, nope_stride, rope, rope_stride, address(cache._latent), *latent_strides),
+            *(keys, key_stride, address(cache._index), index_stride),
+        )
+        kernel.launch(device, blocks, params)
+
+    launch(tokens, cache, address(nope), address(rope), address(keys))
+    return Relaunch(launch)

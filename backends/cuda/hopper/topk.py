@@ -2,9 +2,11 @@
 
 import functools
 import struct
+from collections.abc import Callable
 
 from portable_nsa.errors import InputError
 from portable_nsa.ops import Problem, TopkCall
+from portable_nsa.tokens import Tokens
 
 from . import support, tuning
 from .launch import TOKENS, Grid, Program, constants, pack_tokens, program
@@ -40,8 +42,8 @@ def _choose(rows: int, trees: bool, in_passes: bool, units: int, device: int) ->
     return Grid(kernel, cluster * rows, cluster)
 
 
-def prepare(units: int, call: TopkCall) -> tuple[Grid, bytes]:
-    """What all passes share: the grid and the parameters."""
+def prepare(units: int, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]:
+    """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
     scores, lengths, out, tokens, cache_slots, first_token, pass_index = call
     (rows, k), device = out.shape, out.get_device()
     if tokens is None or pass_index is None:
@@ -50,15 +52,17 @@ def prepare(units: int, call: TopkCall) -> tuple[Grid, bytes]:
             raise InputError(f"scores: expected at most {_MAX_WIDTH} columns, got {width}")
     else:
         stride, width, in_passes = 0, tokens.shape.capacity, tokens.shape.schedule.passes > 1
-    params = PARAMS.pack(
-        b"" if tokens is None else pack_tokens(tokens),
-        *(scores.data_ptr(), stride, width, lengths.data_ptr(), lengths.numel()),
-        *(out.data_ptr(), out.stride(0), rows, k, cache_slots, first_token),
-    )
-    return _choose(rows, tokens is not None and tokens.shape.trees, in_passes, units, device), params
+    live_rows, out_sizes = lengths.numel(), (out.stride(0), rows, k, cache_slots, first_token)
+
+    def pack(tokens: Tokens | None, scores: int, lengths: int, out: int) -> bytes:
+        facts = b"" if tokens is None else pack_tokens(tokens)
+        return PARAMS.pack(facts, scores, stride, width, lengths, live_rows, out, *out_sizes)
+
+    return _choose(rows, tokens is not None and tokens.shape.trees, in_passes, units, device), pack
 
 
 def run(units: int, call: TopkCall) -> None:
-    (kernel, blocks, cluster), params = prepare(units, call)
+    (kernel, blocks, cluster), pack = prepare(units, call)
+    params = pack(call.tokens, call.scores.data_ptr(), call.lengths.data_ptr(), call.out.data_ptr())
     index = -1 if call.tokens is None or call.pass_index is None else call.pass_index
     kernel.launch(call.out.get_device(), blocks, PASS.pack(params, index), cluster)
