@@ -18,7 +18,7 @@ from portable_nsa.backends.cuda.hopper import launch, score
 CONFIG = nsa.Config.preset("glm-5", tp=8)
 METHODS = {
     "store": ("latent", "index_k"),
-    "select": ("index_q", "index_weights"),
+    "select": ("index_q", "index_weights", "picks out"),
     "attend": ("q", "picks", "sink", "out", "return_lse"),
     "__call__": ("q", "latent", "index_q", "index_k", "index_weights", "sink", "out", "return_lse"),
 }
@@ -42,8 +42,8 @@ def cache(config=CONFIG, pages=2, **formats):
     return nsa.Cache.allocate(config, pages, device="cpu", **formats)
 
 
-def spaced(field):
-    tensors = {"latent": cache().latent, "index": cache().index, field: getattr(cache(pages=4), field)[::2]}
+def spaced(field, step=2):
+    tensors = {"latent": cache().latent, "index": cache().index, field: getattr(cache(pages=2 * step), field)[::step]}
     return nsa.Cache.wrap(CONFIG, **tensors, page_size=64, latent_format="fp8", index_format="fp8", hadamard=True)
 
 
@@ -78,10 +78,13 @@ CHANGES = {
     "lse": lambda _: {"return_lse": True},
     "out": lambda _: {"out": empty(8, 8, 528)[..., :512]},
     "unaligned out": lambda _: {"out": empty(8, 8, 513)[..., 1:]},
+    "picks out": lambda _: {"picks out": empty(8, 2050, dtype=torch.int32)[:, 2:]},
+    "strided picks out": lambda _: {"picks out": empty(2048, 8, dtype=torch.int32).T},
     "more pages": lambda _: {"cache": cache(pages=3)},
     "plain rows": lambda _: {"cache": cache(latent_format="plain")},
     "spaced latent pages": lambda _: {"cache": spaced("latent")},
     "spaced index pages": lambda _: {"cache": spaced("index")},
+    "index pages further apart": lambda _: {"cache": spaced("index", 3)},
     "another model's cache": lambda _: {"cache": cache(dataclasses.replace(CONFIG, rope_dim=0))},
     "a wide table": lambda attn: {"plan": plan(attn, width=1 << 14, max_tokens=512, max_requests=512)},
     "a plan of 8 of 12 tokens": lambda attn: {"plan": updated(attn, 2)},
@@ -110,7 +113,7 @@ def outcome(attn, method, given):
         mock.patch.object(score, "tensor_map", lambda *facts: repr(facts).encode()),
     ):
         try:
-            options = {name: given[name] for name in METHODS[method] if name in given}
+            options = {name.split()[-1]: given[name] for name in METHODS[method] if name in given}
             result = getattr(attn, method)(given["plan"], given["cache"], **options)
         except nsa.InputError as error:
             return launched.call_args_list, str(error)
