@@ -11,7 +11,7 @@ from . import arguments, dispatch
 from .batch import Batch
 from .errors import CapacityError, InputError
 from .ops import PlanCall, Problem
-from .tokens import MAX_POSITIONS, NO_TOKEN, SCORE_TILE, Fault, Schedule, Shape, Tokens
+from .tokens import MAX_POSITIONS, NO_TOKEN, Fault, Schedule, Shape, Tokens, tiles_in_row
 
 _Input = TypeVar("_Input", bound=Tensor | int | None)
 _ALREADY_CURRENT = contextlib.nullcontext()
@@ -47,7 +47,7 @@ class Plan:
         assert problem.config is not None
         table, trees = batch._table, batch._parents is not None
         capacity = min(table.shape[1] * batch._page_size, MAX_POSITIONS)
-        most_tokens = NO_TOKEN // max(1, -(-capacity // SCORE_TILE))  # tile numbers are 32-bit
+        most_tokens = NO_TOKEN // tiles_in_row(capacity)  # tile numbers are 32-bit
         if max_tokens > most_tokens:
             raise InputError(f"max_tokens: expected at most {most_tokens} with a table this wide, got {max_tokens}")
         limits = max_requests, max_tokens

@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
     ) -> "Schedule":
         """The schedule for these limits. `scratch` exceeds the workspace only where that cannot hold one row."""
         requests = max(1, min(max_requests, max_tokens))
-        row_tiles = _row_tiles(capacity)
+        row_tiles = tiles_in_row(capacity)
         room = workspace_bytes // (4 * SCORE_TILE)
         # One group size for every batch is one order of summation.
         wanted = MAX_GROUP // 2 if invariant else -(-max_tokens // requests)
@@ -79,10 +79,10 @@ class Shape(NamedTuple):
         group, pass_tiles, passes, _ = self.schedule
         if tokens >= self.max_tokens:
             return passes
-        return _most_groups(self.max_requests, tokens, group) * _row_tiles(self.capacity) // pass_tiles + 1
+        return _most_groups(self.max_requests, tokens, group) * tiles_in_row(self.capacity) // pass_tiles + 1
 
 
-def _row_tiles(capacity: int) -> int:
+def tiles_in_row(capacity: int) -> int:
     return max(1, -(-capacity // SCORE_TILE))
 
 
