@@ -21,7 +21,7 @@ _MOST_FORMS = 1024  # an eager server's steps take ever new ones
 
 
 class Repeats:
-    """Holds no tensor. `what` names the method and its options."""
+    """The repeat of each known form. It holds no tensor."""
 
     def __init__(self) -> None:
         self._known: dict[object, Repeat] = {}
@@ -32,14 +32,14 @@ class Repeats:
     def clear(self) -> None:
         self._known.clear()
 
-    def find(self, what: object, *arguments: Any) -> Repeat | None:
-        return self._known.get(_key(what, *arguments)) if self._known else None
+    def find(self, form: object) -> Repeat | None:
+        return self._known.get(form)
 
-    def keep(self, repeat: Repeat | None, what: object, *arguments: Any) -> None:
-        if repeat and (key := _key(what, *arguments)):
+    def keep(self, form: object, repeat: Repeat | None) -> None:
+        if form and repeat:
             if len(self._known) >= _MOST_FORMS:
                 self.clear()
-            self._known[key] = repeat
+            self._known[form] = repeat
 
 
 def store(relaunch: object, call: StoreCall, latent: Rows | None, index_k: Tensor | None) -> Repeat | None:
@@ -100,7 +100,8 @@ def layer(store: Repeat | None, select: Repeat | None, attend: Repeat | None) ->
     return repeat
 
 
-def _key(what: object, plan: Plan, cache: Cache, *tensors: Any) -> object:
+def form_of(what: object, plan: Plan, cache: Cache, *tensors: Any) -> object:
+    """`what` names the method and its options."""
     try:
         return what, plan._form, plan._batch.num_tokens, cache._form, *map(_form, tensors)
     except (AttributeError, RuntimeError, TypeError):
