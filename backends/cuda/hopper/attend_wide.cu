@@ -5,27 +5,40 @@
 // softmax and sums the left 256 values; the follower takes its weights and sums the right 256. Each half of a stage is
 // handed over and back by itself, so that a refill starts as early as it can.
 //
-// Queries and rows lie in `swizzled` blocks of 64 x 64 values: eight of latent values, then one of rotary ones.
+// Queries and rows lie in `swizzled` blocks of 64 x 64 values: eight of latent values, then one of rotary ones. A
+// tile's weights take the place of its rotary values.
 #include "attend.cuh"
 #include "wgmma.cuh"
 
 constexpr int THREADS = 384, TILE = 64, BLOCK_BYTES = 64 * 128, BLOCKS = DIM / 64 + ROPE / 64;
-constexpr int LEFT = 0, RIGHT = 1, CONSUMERS = 1;  // the halves of a stage; a named barrier
+constexpr int ROTARY = DIM / 64, WEIGHTS = ROTARY;      // blocks
+constexpr int LEFT = 0, RIGHT = 1;                      // the halves of a stage
+constexpr int CONSUMERS = 1, LEADER = 2, FOLLOWER = 3;  // named barriers
+constexpr u32 MANTISSA = 0x7fffff;
 
-// An fp8 row is widened as value * scale / factor, with one factor that puts its largest scale at 128. A part
-// whose scale is under 2^-21 of that loses bits.
-struct KeyFacts {
+// An fp8 row has one factor, which puts the largest of its four ratios `scale / factor` at 128. A part whose ratio is
+// under 2^-14 loses bits. Codes are widened by the ratio's power of two alone, since the softmax would magnify any
+// rounding. Scales from another library leave fractions, which the logits get in fp32 and the values afterwards.
+struct __align__(16) TileFacts {
   float level[TILE];  // log2 of the factor, or -inf for a pick that is ignored
   float factor[TILE], inverse[TILE];
+  float rescales[64];  // of each head's sums, before this tile is added
+  u32 ratios[4][TILE], any_fraction[TILE];
+
+  // The ratio over its power of two, from 1 up to 2.
+  DEVICE float fraction(int key, int part) const { return __uint_as_float(ratios[part][key] & MANTISSA | 0x3f800000); }
+  DEVICE bool has_fractions() const {
+    const uint2 pair = reinterpret_cast<const uint2*>(any_fraction)[threadIdx.x % 32];
+    return FP8 && __any_sync(ALL_LANES, pair.x | pair.y);
+  }
 };
 
 struct Shared {
   u8 queries[BLOCKS][BLOCK_BYTES];  // and at the end the output
-  u8 stages[2][BLOCKS][BLOCK_BYTES];
-  u8 weights[BLOCK_BYTES];
-  KeyFacts facts[2];
-  float query_scales[64], rescales[64], normalisers[64];
-  Barrier filled[2][2], emptied[2][2], weights_ready;
+  u8 stages[2][WEIGHTS + 1][BLOCK_BYTES];
+  TileFacts facts[4];  // the follower can be two tiles behind the gatherer
+  float query_scales[64], normalisers[64];
+  Barrier filled[2][2], emptied[2][2], weights_ready[2];
   int used[THREADS / 32];
 };
 
@@ -42,6 +55,10 @@ DEVICE int dim_of(int block, int chunk) {
 
 DEVICE uint4& chunk_at(u8* block, int row, int chunk) {
   return *reinterpret_cast<uint4*>(block + swizzled(row, chunk));
+}
+
+DEVICE uint4 multiply_eight(uint4 v, u32 pair) {
+  return {multiply_f16(v.x, pair), multiply_f16(v.y, pair), multiply_f16(v.z, pair), multiply_f16(v.w, pair)};
 }
 
 // The tiles up to the last pick that counts.
@@ -79,7 +96,7 @@ DEVICE void copy_tile(Shared& s, int tile, const u8* own) {
     }
     s.filled[stage][half].arrive_after_copies();
     if (half == RIGHT) break;
-    if (threadIdx.x % 32 < 16) s.facts[stage].level[own_row_index()] = own == ZERO_ROW ? NEG_INF : 0;
+    if (threadIdx.x % 32 < 16) s.facts[tile % 4].level[own_row_index()] = own == ZERO_ROW ? NEG_INF : 0;
     s.filled[stage][half].arrive();
   }
 }
@@ -89,7 +106,7 @@ DEVICE void copy_tile(Shared& s, int tile, const u8* own) {
 struct Widener {
   uint4 codes[4][4], rope[4];
   float4 scales;  // these three are of the lane's own row
-  u32 ratios[2];
+  u32 powers[2];
   bool stored;
 
   DEVICE void load(const u8* own, int half) {
@@ -101,37 +118,43 @@ struct Widener {
     }
   }
 
-  DEVICE void share_scales(KeyFacts& facts) {
+  DEVICE void share_scales(TileFacts& facts) {
     const float largest = fmaxf(fmaxf(scales.x, scales.y), fmaxf(scales.z, scales.w));
     const float factor = fmaxf(largest, LEAST_SCALE) * 0x1p-7f, inverse = reciprocal(factor);
-    ratios[LEFT] = pack_f16(scales.x * inverse, scales.y * inverse);
-    ratios[RIGHT] = pack_f16(scales.z * inverse, scales.w * inverse);
+    auto bits_of = [&](float scale) { return __float_as_uint(scale * inverse); };
+    auto power_of = [](u32 ratio) { return __uint_as_float(ratio & ~MANTISSA); };
+    const uint4 ratios = {bits_of(scales.x), bits_of(scales.y), bits_of(scales.z), bits_of(scales.w)};
+    powers[LEFT] = pack_f16(power_of(ratios.x), power_of(ratios.y));
+    powers[RIGHT] = pack_f16(power_of(ratios.z), power_of(ratios.w));
     if (threadIdx.x % 32 >= 16) return;
     const int row = own_row_index();
+    facts.ratios[0][row] = ratios.x, facts.ratios[1][row] = ratios.y;
+    facts.ratios[2][row] = ratios.z, facts.ratios[3][row] = ratios.w;
+    facts.any_fraction[row] = (ratios.x | ratios.y | ratios.z | ratios.w) & MANTISSA;
     facts.level[row] = stored ? log2_fast(factor) : NEG_INF, facts.factor[row] = factor, facts.inverse[row] = inverse;
   }
 
   DEVICE void widen(Shared& s, int tile, int half) {
     const int stage = tile % 2, chunk = threadIdx.x % 8;
     s.emptied[stage][half].wait(tile / 2 - 1);
-    if (half == LEFT) share_scales(s.facts[stage]);
+    if (half == LEFT) share_scales(s.facts[tile % 4]);
     UNROLL for (int i = 0; i < 4; ++i) {
       const int row = row_index(i);
-      const u32 both = of_row(i, ratios[half]);
+      const u32 both = of_row(i, powers[half]);
       UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
-        const u32 ratio = __byte_perm(both, 0, part % 2 ? 0x3232 : 0x1010);
-        chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, ratio);
-        chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, ratio);
+        const u32 power = __byte_perm(both, 0, part % 2 ? 0x3232 : 0x1010);
+        chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, power);
+        chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, power);
       }
-      if (half == RIGHT && ROPE) chunk_at(s.stages[stage][BLOCKS - 1], row, chunk) = rope[i];
+      if (half == RIGHT && ROPE) chunk_at(s.stages[stage][ROTARY], row, chunk) = rope[i];
     }
     s.filled[stage][half].arrive();
   }
 
-  DEVICE static uint4 widen_eight(u32 low, u32 high, u32 ratio) {
+  DEVICE static uint4 widen_eight(u32 low, u32 high, u32 power) {
     uint4 v;
     widen_e4m3(low, v.x, v.y), widen_e4m3(high, v.z, v.w);
-    return {multiply_f16(v.x, ratio), multiply_f16(v.y, ratio), multiply_f16(v.z, ratio), multiply_f16(v.w, ratio)};
+    return multiply_eight(v, power);
   }
 };
 
@@ -222,25 +245,85 @@ DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* fir
   else wgmma_bf16_n_major(sums, weights, values, 1);
 }
 
-DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
+DEVICE void await_half(Shared& s, int tile, int half) {
+  s.filled[tile % 2][half].wait(tile / 2);
+  fence_async_proxy();  // in the gatherer it would wait for the loads in flight
+}
+
+// Starts the products of the queries and the keys over some blocks. Index i is head i / 2 % 2 and key key_of(i).
+DEVICE void multiply_blocks(Shared& s, int tile, int first, int stop, float (&dots)[32], bool add) {
   const u64 queries = describe_tile(shared_address(s.queries)),
             keys = describe_tile(shared_address(s.stages[tile % 2]));
-  UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
-    s.filled[tile % 2][half].wait(tile / 2);
-    fence_async_proxy();  // in the gatherer it would wait for the loads in flight
-    wgmma_begin();
-    UNROLL for (int step = 16 * half; step < (half == LEFT ? 16 : 4 * BLOCKS); ++step) {
-      const int offset = step / 4 * BLOCK_BYTES + step % 4 * 32;
-      const u64 a = advance_tile(queries, offset), b = advance_tile(keys, offset);
-      if (!FP8) wgmma_bf16(dots, a, b, step > 0);
-      else if (step < 32) wgmma_f16(dots, a, b, step > 0);
-      else wgmma_bf16(rope_dots, a, b, step > 32);
-    }
-    wgmma_commit();
+  UNROLL for (int step = 4 * first; step < 4 * stop; ++step) {
+    const int offset = step / 4 * BLOCK_BYTES + step % 4 * 32;
+    const u64 a = advance_tile(queries, offset), b = advance_tile(keys, offset);
+    if (FP8 && step / 4 != ROTARY) wgmma_f16(dots, a, b, add || step > 4 * first);
+    else wgmma_bf16(dots, a, b, add || step > 4 * first);
   }
+}
+
+DEVICE int key_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+// All but the first part, whose products are under way in `dots`.
+DEVICE void multiply_rest(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
+  wgmma_begin();
+  multiply_blocks(s, tile, 2, 4, dots, true);
+  wgmma_commit();
+  await_half(s, tile, RIGHT);
+  wgmma_begin();
+  multiply_blocks(s, tile, 4, FP8 ? ROTARY : BLOCKS, dots, true);
+  if (FP8) multiply_blocks(s, tile, ROTARY, BLOCKS, rope_dots, false);
+  wgmma_commit();
   wgmma_wait<0>();
   pin(dots);
   if (FP8 && ROPE) pin(rope_dots);
+}
+
+// The same for a tile with fractions. Each part is multiplied by itself, into `spare`, and the rotary values last.
+DEVICE void multiply_rest_in_parts(Shared& s, int tile, float (&dots)[32], float (&spare)[32]) {
+  wgmma_wait<0>();
+  pin(dots);
+  UNROLL for (int i = 0; i < 32; ++i) dots[i] *= s.facts[tile % 4].fraction(key_of(i), 0);
+  UNROLL for (int part = 1; part < 4 + (ROPE > 0); ++part) {
+    if (part == 2) await_half(s, tile, RIGHT);
+    wgmma_begin();
+    multiply_blocks(s, tile, 2 * part, min(2 * part + 2, BLOCKS), spare, false);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(spare);
+    if (part == 4) break;
+    UNROLL for (int i = 0; i < 32; ++i)
+      dots[i] = fmaf(spare[i], s.facts[tile % 4].fraction(key_of(i), part), dots[i]);
+    pin(dots);
+  }
+}
+
+// Returns whether the tile has fractions. That is looked up while the first products run.
+DEVICE bool multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
+  await_half(s, tile, LEFT);
+  wgmma_begin();
+  multiply_blocks(s, tile, 0, 2, dots, false);
+  wgmma_commit();
+  const bool has_fractions = s.facts[tile % 4].has_fractions();
+  if (has_fractions) multiply_rest_in_parts(s, tile, dots, rope_dots);
+  else multiply_rest(s, tile, dots, rope_dots);
+  named_sync(LEADER, 128);  // no warp reads the keys any more, so they may be overwritten
+  return has_fractions;
+}
+
+// Turns a half of the keys into values, in place.
+DEVICE void apply_fractions(Shared& s, int tile, int half) {
+  UNROLL_BY(1) for (int row = threadIdx.x % 128 / 8; row < TILE; row += 16) {
+    UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
+      const float fraction = s.facts[tile % 4].fraction(row, part);
+      UNROLL for (int block = 2 * part; block < 2 * part + 2; ++block) {
+        uint4& values = chunk_at(s.stages[tile % 2][block], row, threadIdx.x % 8);
+        values = multiply_eight(values, pack_f16(fraction, fraction));
+      }
+    }
+  }
+  fence_async_proxy();
+  named_sync(half == LEFT ? LEADER : FOLLOWER, 128);
 }
 
 DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int tiles) {
@@ -253,10 +336,9 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
   };
 
   for (int tile = 0; tile < tiles; ++tile) {
-    const KeyFacts& facts = s.facts[tile % 2];
-    // Index i is head i / 2 % 2 and key 8 * (i / 4) + 2 * quad_lane + i % 2.
+    TileFacts& facts = s.facts[tile % 4];
     float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
-    multiply_keys(s, tile, x, rope_dots);
+    const bool has_fractions = multiply_keys(s, tile, x, rope_dots);
     UNROLL for (int column = 0; column < 8; ++column) {
       const float2 level = pair_of(facts.level, column), factor = FP8 ? pair_of(facts.factor, column) : float2{1, 1};
       UNROLL for (int i = 4 * column; i < 4 * column + 4; ++i) {
@@ -283,15 +365,16 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
       weights[i / 8][i / 2 % 4] = FP8 ? pack_f16(a, b) : pack_bf16(a, b);
     }
 
-    if (tile > 0) s.emptied[(tile - 1) % 2][RIGHT].wait((tile - 1) / 2);  // the follower has used the last weights
-    UNROLL for (int step = 0; step < 4; ++step) store_matrices(matrix_row(s.weights, step), weights[step]);
-    if (quad_lane == 0) s.rescales[head_of(0)] = factors[0], s.rescales[head_of(1)] = factors[1];
+    UNROLL for (int step = 0; step < 4; ++step)
+      store_matrices(matrix_row(s.stages[tile % 2][WEIGHTS], step), weights[step]);
+    if (quad_lane == 0) facts.rescales[head_of(0)] = factors[0], facts.rescales[head_of(1)] = factors[1];
+    if (has_fractions) apply_fractions(s, tile, LEFT);
     pin(sums);
     wgmma_begin();
     UNROLL for (int step = 0; step < 4; ++step) add_values(sums, weights[step], s.stages[tile % 2][0], step);
     wgmma_commit();
     fence_async_proxy();
-    s.weights_ready.arrive();
+    s.weights_ready[tile % 2].arrive();
     wgmma_wait<0>();
     pin(sums);
     s.emptied[tile % 2][LEFT].arrive();
@@ -319,11 +402,13 @@ DEVICE void prefetch_successor(const Params& p) {
 }
 
 DEVICE void follow(const Params& p, Shared& s, float (&sums)[128], int tiles) {
-  const u64 weights = describe_tile(shared_address(s.weights));
   for (int tile = 0; tile < tiles; ++tile) {
     if (tile == tiles - 3) prefetch_successor(p);
-    s.weights_ready.wait(tile);
-    const float factor0 = s.rescales[head_of(0)], factor1 = s.rescales[head_of(1)];
+    const TileFacts& facts = s.facts[tile % 4];
+    const u64 weights = describe_tile(shared_address(s.stages[tile % 2][WEIGHTS]));
+    s.weights_ready[tile % 2].wait(tile / 2);
+    const float factor0 = facts.rescales[head_of(0)], factor1 = facts.rescales[head_of(1)];
+    if (facts.has_fractions()) apply_fractions(s, tile, RIGHT);
     if (__any_sync(ALL_LANES, factor0 != 1 || factor1 != 1)) rescale(sums, factor0, factor1);
     pin(sums);
     wgmma_begin();
@@ -361,7 +446,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __gri
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
     s.filled[stage][half].init(!FP8 && half == LEFT ? 256 : 128), s.emptied[stage][half].init(128);
   }
-  if (threadIdx.x == 0) s.weights_ready.init(128);
+  if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
   await_predecessor();
   admit_successor();
   const Picks picks(p, token);

@@ -145,6 +145,36 @@ def extreme_logits(subject: Subject) -> None:
     scene.check_output(step, q, picks, out, lse)
 
 
+def _large_logits_on_free_scales(subject: Subject, setup: Setup) -> None:
+    """Logits near 900 that differ by little, so rounding a scale or a scaled key shows. Token i draws on scale i."""
+    step = Step([448], 4)
+    scene = Scene(subject, setup, step)
+    q, positions = scene.stored(step).q, torch.arange(448, device=subject.device)
+    slots = scene.facts(step).locate(subject.tensor([0]), positions)
+    rows = scene.pool.decode_latent(scene.pool.latent_bytes(slots))
+    # Three parts of each row share a value that any scale holds exactly. The fourth has the largest scale.
+    rows[:, 0:512:128] = 28
+    rows[positions, positions % 4 * 128], rows[positions, positions % 4 * 128 + 1] = 0, 30 + 25 * subject.uniform(448)
+    q[..., 0:512:128] = 512 * torch.eye(4, device=subject.device)[:, None]
+    q[..., 1:512:128] = 0
+    # A kernel may treat a run of picks by its kinds of scale: all free, none, or just one.
+    free = (positions < 128) | (positions == 255) | (positions == 320)
+    own, other = (scene.pool.encode_latent(rows.bfloat16(), free_scales) for free_scales in (False, True))
+    scene.pool.put_latent_bytes(slots, torch.where(free[:, None], other, own))
+    picks = positions.int().repeat(4, 1)
+    out, lse = scene.attn.attend(scene.plan(step), scene.cache, q, picks, return_lse=True)
+    scene.check_output(step, q, picks, out, lse)
+
+
+for _name, _setup in {
+    "8-heads": _SETUP,
+    "16-heads": replace(_SETUP, heads=16),
+    "invariant": replace(_SETUP, heads=64, batch_invariant=True),
+    "invariant-no-rope": replace(_SETUP, heads=64, batch_invariant=True, rope_dim=0),
+}.items():
+    GROUP.add(f"large-logits-free-scales-{_name}", _large_logits_on_free_scales, _setup)
+
+
 @GROUP.case()
 def paired_and_strided(subject: Subject) -> None:
     """Heads first, as a batched matmul leaves them; picks and the output cut from wider tensors; spare rows."""
