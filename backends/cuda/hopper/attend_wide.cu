@@ -17,8 +17,9 @@ constexpr int CONSUMERS = 1, LEADER = 2, FOLLOWER = 3;  // named barriers
 constexpr u32 MANTISSA = 0x7fffff;
 
 // An fp8 row has one factor, which puts the largest of its four ratios `scale / factor` at 128. A part whose ratio is
-// under 2^-14 loses bits. Codes are widened by the ratio's power of two alone, since the softmax would magnify any
-// rounding. Scales from another library leave fractions, which the logits get in fp32 and the values afterwards.
+// under 2^-15 loses bits, and under 2^-24 all of them. Codes are widened by the ratio's power of two alone, since the
+// softmax would magnify any rounding. Scales from another library leave fractions, which the logits get in fp32 and
+// the values afterwards.
 struct __align__(16) TileFacts {
   float level[TILE];  // log2 of the factor, or -inf for a pick that is ignored
   float factor[TILE], inverse[TILE];

@@ -160,19 +160,18 @@ def _large_logits_on_free_scales(subject: Subject, setup: Setup) -> None:
     # A kernel may treat a run of picks by its kinds of scale: all free, none, or just one.
     free = (positions < 128) | (positions == 255) | (positions == 320)
     own, other = (scene.pool.encode_latent(rows.bfloat16(), free_scales) for free_scales in (False, True))
+    other.view(torch.float32)[:, 128:132] *= 1 + subject.uniform(448, 4) / 256  # or that of 28 would be 2^-4
     scene.pool.put_latent_bytes(slots, torch.where(free[:, None], other, own))
     picks = positions.int().repeat(4, 1)
     out, lse = scene.attn.attend(scene.plan(step), scene.cache, q, picks, return_lse=True)
     scene.check_output(step, q, picks, out, lse)
 
 
-for _name, _setup in {
-    "8-heads": _SETUP,
-    "16-heads": replace(_SETUP, heads=16),
-    "invariant": replace(_SETUP, heads=64, batch_invariant=True),
-    "invariant-no-rope": replace(_SETUP, heads=64, batch_invariant=True, rope_dim=0),
-}.items():
-    GROUP.add(f"large-logits-free-scales-{_name}", _large_logits_on_free_scales, _setup)
+# Batch invariance brings in the kernel for many tokens. It also rules out FlashMLA, which rounds such rows.
+for _heads, _rope_dim in ((8, 64), (16, 64), (64, 64), (64, 0)):
+    _setup = replace(_SETUP, heads=_heads, rope_dim=_rope_dim, batch_invariant=True)
+    _name = f"large-logits-free-scales-{_heads}-heads{'' if _rope_dim else '-no-rope'}"
+    GROUP.add(_name, _large_logits_on_free_scales, _setup)
 
 
 @GROUP.case()
