@@ -39,7 +39,7 @@ struct Shared {
   u8 stages[2][WEIGHTS + 1][BLOCK_BYTES];
   TileFacts facts[4];  // the follower can be two tiles behind the gatherer
   float query_scales[64], normalisers[64];
-  Barrier filled[2][2], emptied[2][2], weights_ready[2];
+  Barrier filled[2][2], emptied[2][2], weights_ready[2], normalisers_ready;
   int used[THREADS / 32];
 };
 
@@ -388,6 +388,7 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
     s.normalisers[head_of(h)] = head < p.heads ? normaliser(p, head, base[h], all) : 0;
     if (head < p.heads) write_lse(p, token, head, base[h], all);
   }
+  s.normalisers_ready.arrive();
 }
 
 // Brings the queries and picks of a block that starts about when this one ends into L2.
@@ -424,7 +425,7 @@ DEVICE void follow(const Params& p, Shared& s, float (&sums)[128], int tiles) {
 
 // Each warp passes its 16 heads through the queries' memory, so that its writes to the output are whole lines.
 DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
-  named_sync(CONSUMERS, 256);
+  s.normalisers_ready.wait(0);  // by then the queries are free too
   rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
   UNROLL for (int step = 0; step < 16; ++step) {
     u32 packed[4];
@@ -448,6 +449,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __gri
     s.filled[stage][half].init(!FP8 && half == LEFT ? 256 : 128), s.emptied[stage][half].init(128);
   }
   if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
+  if (threadIdx.x == 0) s.normalisers_ready.init(128);
   await_predecessor();
   admit_successor();
   const Picks picks(p, token);
