@@ -68,11 +68,11 @@ class SparseAttention:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
         with current(self.device):
             given = plan, cache, latent, index_k
-            if repeat := self._repeats.find(form := repeats.form_of("store", *given)):
+            if repeat := self._repeats.find("store", *given):
                 repeat(*given)
                 return
             call = self._layer(plan, cache).store(latent, index_k)
-            self._repeats.keep(form, repeats.store(self._storer(call)(call), call, latent, index_k))
+            self._repeats.keep(repeats.store(self._storer(call)(call), call, latent, index_k), "store", *given)
 
     def select(
         self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
@@ -80,10 +80,10 @@ class SparseAttention:
         """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1."""
         with current(self.device):
             given = plan, cache, index_q, index_weights, out
-            if repeat := self._repeats.find(form := repeats.form_of("select", *given)):
+            if repeat := self._repeats.find("select", *given):
                 return repeat(*given)
             call = self._layer(plan, cache).score(index_q, index_weights, out)
-            self._repeats.keep(form, repeats.select(self._selector(call)(call), call, index_q, out))
+            self._repeats.keep(repeats.select(self._selector(call)(call), call, index_q, out), "select", *given)
             return _deliver(call.out, out)
 
     @overload
@@ -128,12 +128,12 @@ class SparseAttention:
         `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
         """
         with current(self.device):
-            given = plan, cache, q, picks, sink, out
-            if repeat := self._repeats.find(form := repeats.form_of(("attend", bool(return_lse)), *given)):
+            what, given = ("attend", bool(return_lse)), (plan, cache, q, picks, sink, out)
+            if repeat := self._repeats.find(what, *given):
                 return repeat(*given)
             layer = self._layer(plan, cache)
             call = layer.attend(q, layer.picks(picks), sink, out, return_lse, self._base.batch_invariant)
-            self._repeats.keep(form, repeats.attend(self._attender(call)(call), call, q, picks, sink, out))
+            self._repeats.keep(repeats.attend(self._attender(call)(call), call, q, picks, sink, out), what, *given)
             return _attention_result(call, out)
 
     def __call__(
@@ -152,8 +152,9 @@ class SparseAttention:
     ) -> Any:
         """`store`, `select` and `attend`, returning what `attend` does."""
         with current(self.device):
+            what = "layer", bool(return_lse)
             given = plan, cache, q, latent, index_q, index_k, index_weights, sink, out
-            if repeat := self._repeats.find(form := repeats.form_of(("layer", bool(return_lse)), *given)):
+            if repeat := self._repeats.find(what, *given):
                 return repeat(*given)
             layer = self._layer(plan, cache)
             store, score = layer.store(latent, index_k), layer.score(index_q, index_weights, None)
@@ -163,7 +164,7 @@ class SparseAttention:
             stored = repeats.store(storer(store), store, latent, index_k)
             selected = repeats.select(selector(score), score, index_q, None)
             attended = repeats.attend(attender(attend), attend, q, score.out, sink, out)
-            self._repeats.keep(form, repeats.layer(stored, selected, attended))
+            self._repeats.keep(repeats.layer(stored, selected, attended), what, *given)
             return _attention_result(attend, out)
 
     def commit(self, plan: Plan, cache: Cache, result: _Accepted) -> None:

@@ -21,7 +21,7 @@ _MOST_FORMS = 1024  # an eager server's steps take ever new ones
 
 
 class Repeats:
-    """The repeat of each known form. It holds no tensor."""
+    """Holds no tensor. `what` names the method and its options."""
 
     def __init__(self) -> None:
         self._known: dict[object, Repeat] = {}
@@ -32,14 +32,14 @@ class Repeats:
     def clear(self) -> None:
         self._known.clear()
 
-    def find(self, form: object) -> Repeat | None:
-        return self._known.get(form)
+    def find(self, what: object, *arguments: Any) -> Repeat | None:
+        return self._known.get(_key(what, *arguments)) if self._known else None
 
-    def keep(self, form: object, repeat: Repeat | None) -> None:
-        if form and repeat:
+    def keep(self, repeat: Repeat | None, what: object, *arguments: Any) -> None:
+        if repeat and (key := _key(what, *arguments)):
             if len(self._known) >= _MOST_FORMS:
                 self.clear()
-            self._known[form] = repeat
+            self._known[key] = repeat
 
 
 def store(relaunch: object, call: StoreCall, latent: Rows | None, index_k: Tensor | None) -> Repeat | None:
@@ -100,8 +100,7 @@ def layer(store: Repeat | None, select: Repeat | None, attend: Repeat | None) ->
     return repeat
 
 
-def form_of(what: object, plan: Plan, cache: Cache, *tensors: Any) -> object:
-    """`what` names the method and its options."""
+def _key(what: object, plan: Plan, cache: Cache, *tensors: Any) -> object:
     try:
         return what, plan._form, plan._batch.num_tokens, cache._form, *map(_form, tensors)
     except (AttributeError, RuntimeError, TypeError):

@@ -12,7 +12,7 @@ from test_hopper import KERNELS, launches
 from torch.overrides import TorchFunctionMode
 
 import portable_nsa as nsa
-from portable_nsa import calls
+from portable_nsa import calls, repeats
 from portable_nsa.backends.cuda.hopper import launch, score
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
@@ -150,3 +150,12 @@ def test_a_later_layer_skips_the_checks_and_the_first_leaves_no_tensor_behind(me
             assert len(outcome(attn, method, arguments(attn))[0]) == len(first) > 0
             with pytest.raises(AssertionError, match="checked again"):
                 outcome(copy.deepcopy(attn), method, arguments(attn))
+
+
+def test_kernels_that_cannot_be_relaunched_do_not_pay_for_a_form():
+    attn = nsa.SparseAttention(CONFIG, device="cpu", kernels="reference")
+    given = arguments(attn)
+    with mock.patch.object(repeats, "_form", wraps=repeats._form) as form:
+        for _ in range(2):
+            attn.store(given["plan"], given["cache"], given["latent"].zero_(), None)
+    form.assert_not_called()
