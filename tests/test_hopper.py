@@ -5,6 +5,9 @@ import dataclasses
 import functools
 import itertools
 import re
+import shutil
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -253,3 +256,12 @@ def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gain
         out = attn.attend(plan, cache, q, torch.arange(256, device=device).expand(256, -1))
         outs.append(out[-8:].double().flatten(1))  # each head takes one key, so among many some near tie would flip
     assert ((outs[1] - outs[0]).norm(dim=1) / outs[0].norm(dim=1)).max() < 0.01
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_the_roles_of_wide_attention_meet_at_legal_barriers(hopper):
+    sanitizer = "compute-sanitizer --tool synccheck --error-exitcode 1 --report-api-errors no --num-cuda-barriers 1024"
+    case = "-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-plain-72-heads"
+    command = [*sanitizer.split(), "--kernel-name", "regex=^attend_wide", sys.executable, *case.split()]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0 and "hopper: 1 passed" in run.stdout, run.stdout[:4000] + run.stderr[:4000]

@@ -231,7 +231,7 @@ DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) 
     UNROLL for (int block = 0; block < BLOCKS; ++block) chunk_at(s.queries[block], row, chunk) = q[i][block];
   }
   fence_async_proxy();
-  named_sync(CONSUMERS, 256);
+  named_sync_across_branches(CONSUMERS, 256);
 }
 
 DEVICE void rescale(float (&sums)[128], float factor0, float factor1) {

@@ -66,7 +66,12 @@ DEVICE int cluster_count() {
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// All `threads` must reach the same instruction, so not from two branches that each inline the call.
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Without that rule. It costs registers where the compiler cannot tell that a warp has converged.
+DEVICE void named_sync_across_branches(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // True in one lane of the warp. Knowing that, the compiler issues a bulk copy without a loop over the lanes.
 DEVICE bool elected() {
