@@ -8,50 +8,46 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from portable_nsa import InputError, arguments
-from portable_nsa.cli import common
+from portable_nsa.cli import console, files
 from portable_nsa.conformance.report import Report, Status
 
-from . import running, table, targets, triage
+from . import markdown, running, table, targets, triage
 from .targets import Known, Target
 from .triage import Finding, Kind
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return console.run("matrix", lambda: _main(argv))
+
+
+def _main(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="python -m ci.matrix", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="TARGET", help="default: all")
     parser.add_argument("--merge", nargs="+", type=Path, metavar="PATH", help="run nothing; read reports or folders")
     parser.add_argument("--out", type=Path, default=running.ROOT / "build/matrix", help="the folder for reports")
     parser.add_argument("--targets", type=Path, default=targets.FILE, metavar="FILE", help="default: ci/targets.toml")
     args = parser.parse_args(argv)
-    try:
-        listed, known = targets.load(args.targets)
-        for name in args.names:
-            arguments.one_of("TARGET", name, listed)
-        if args.merge:
-            reports, troubles = _merge(args.merge, listed, args.names)
-            return _show(list({**listed, **reports}), reports, listed, known, troubles)
-        reports = _run([listed[name] for name in dict.fromkeys(args.names or listed)], args.out)
-        return _show(list(reports), reports, listed, known, _missing(args.names, reports))
-    except InputError as error:
-        print(f"matrix: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    listed, known = targets.load(args.targets)
+    for name in args.names:
+        arguments.one_of("TARGET", name, listed)
+    if args.merge:
+        reports, troubles = _merge(args.merge, listed, args.names)
+        return _show(list({**listed, **reports}), reports, listed, known, troubles)
+    reports, troubles = _run([listed[name] for name in dict.fromkeys(args.names or listed)], args.out)
+    return _show(list(reports), reports, listed, known, troubles + _missing(args.names, reports))
 
 
-def _run(chosen: Sequence[Target], folder: Path) -> dict[str, Report]:
+def _run(chosen: Sequence[Target], folder: Path) -> tuple[dict[str, Report], list[Finding]]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for target in chosen:  # an earlier run's report must not pass for this one's
-            (folder / f"{target.name}.json").unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{folder}: cannot be written: {error.strerror}") from None
-    reports = {}
+    reports, troubles = {}, []
     for target in chosen:
         reports[target.name] = report = running.run(target)
-        with common.replacing(folder / f"{target.name}.json") as partial:
-            partial.write_text(report.to_json(), encoding="utf-8")
-    return reports
+        unwritten = files.write_each([(report.destination(folder / f"{target.name}.json"), report.to_json().encode)])
+        troubles += [Finding(Kind.INFRASTRUCTURE, target.name, "", line) for line in unwritten]
+    return reports, troubles
 
 
 def _merge(
@@ -121,7 +117,7 @@ def _show(
     commits = {name: report.commit for name, report in sorted(reports.items()) if _tried(report)}
     if len(set(commits.values())) > 1:
         each = ", ".join(f"{name} {commit or 'unknown'}" for name, commit in commits.items())
-        paragraphs.append(f"Warning: the reports are of different commits: {each}")
+        paragraphs.append(f"Warning: the reports are of different commits: {markdown.inline(each)}")
     if not commits:
         paragraphs.append("No target ran.")
     print("\n\n".join(paragraphs))

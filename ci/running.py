@@ -18,7 +18,6 @@ from xml.etree import ElementTree
 
 import torch
 
-from portable_nsa import InputError
 from portable_nsa.cli import common
 from portable_nsa.conformance import provenance
 from portable_nsa.conformance.report import Report, Result, Status
@@ -50,7 +49,7 @@ def run(target: Target) -> Report:
                 _run_command(target, command, _device(target), start + 60 * target.minutes, report)
             except Absent as absent:
                 report.results.append(Result("", target.name, Status.NOT_RUN, str(absent)))
-    except Broken as broken:
+    except (Broken, OSError) as broken:  # a full disk leaves no room for the command's own report
         report.error = str(broken)
     report.seconds = round(time.monotonic() - start, 1)
     return report
@@ -79,7 +78,7 @@ def _run_command(target: Target, command: str, device: str, deadline: float, rep
         ending = f"was stopped after {target.minutes:g} minutes" if status is None else f"exited with status {status}"
         try:
             results, error = _read_junit(written) if "{junit}" in command else _read_json(written, report)
-        except (InputError, OSError, ElementTree.ParseError):
+        except (ValueError, OSError, ElementTree.ParseError):
             raise Broken(f"`{command}` {ending} and left no report: {last_line}") from None
     settings = [f"{name}={value}" for name, value in target.environment.items()]
     again = shlex.join([*settings, "python", *shlex.split(command)]).replace("'{junit}'", "report.xml")

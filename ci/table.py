@@ -1,11 +1,11 @@
 """The matrix as text: one table, which is also valid Markdown, and then the findings."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from portable_nsa.conformance.report import Report, Status
 
+from . import markdown
 from .targets import Known
 from .triage import Finding, Kind
 
@@ -13,7 +13,7 @@ _HEADER = ("target", "result", "evidence", *Status, "seconds", "note")
 
 
 def table(names: Sequence[str], reports: Mapping[str, Report], known: Sequence[Known]) -> str:
-    rows = [_HEADER, *(_row(name, reports.get(name), known) for name in names)]
+    rows = [_HEADER, *(_cells(*_row(name, reports.get(name), known)) for name in names)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -35,7 +35,11 @@ def sections(findings: Sequence[Finding]) -> list[str]:
 def _item(first: Finding, *others: Finding) -> str:
     """One cause, however many cases it fails."""
     more, place = f" and {len(others)} more" if others else "", f" on {first.where}" if first.where else ""
-    return f"- {first.subject}{more}{place}\n{textwrap.indent(first.detail, '  ')}"
+    return f"- {markdown.inline(first.subject + more + place)}\n{markdown.block(first.detail, '  ')}"
+
+
+def _cells(*texts: str) -> tuple[str, ...]:
+    return tuple(text if text.isdecimal() else markdown.cell(text) for text in texts)
 
 
 def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str, ...]:
@@ -44,7 +48,7 @@ def _row(name: str, report: Report | None, known: Sequence[Known]) -> tuple[str,
         return name, "not run", *blanks, "no report"
     if not any(result.ran for result in report.results):
         reason = next((result.message for result in report.results), "no cases")
-        return (name, "error", *blanks, "") if report.error else (name, "not run", *blanks, " ".join(reason.split()))
+        return (name, "error", *blanks, "") if report.error else (name, "not run", *blanks, reason)
     failures = [result for result in report.results if result.status is Status.FAILED]
     absent = [f"in part: {result.message}" for result in report.results if result.case == name and not result.ran]
     if any(not any(entry.covers(name, result) for entry in known) for result in failures):

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from portable_nsa.ops import Kernel
 from portable_nsa.reference import formats
 from portable_nsa.reference import provider as reference
 
+RESULTS = Path(__file__).parents[1] / "docs/results"
 CPU = torch.device("cpu")
 H100 = floor._RECORDED["NVIDIA H100 80GB HBM3"]
 VERIFY = Workload("verify", "small", nsa.Config(8, 4, 0.0625, topk=32), (300, 20, 129), 2)
@@ -307,6 +310,46 @@ def test_command_writes_a_report_that_loads_and_draws(tmp_path, monkeypatch, cap
     saved.write_text(json.dumps({**results, "rows": [{}]}))
     assert main(["bench", "--load", str(saved)]) == 2
     assert "the report is incomplete" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.name)
+def test_published_reports_load_whole(path, tmp_path, capsys):
+    assert main(["bench", "--load", str(path), "--json", str(tmp_path / "copy.json")]) == 0
+    results, table = json.loads(path.read_text()), capsys.readouterr().out
+    assert json.loads((tmp_path / "copy.json").read_text()) == results
+    assert all(report.label(row) in table for row in results["rows"])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda row: row["results"]["native"]["us"].update(total="27"), "rows.0.results.native.us.total: expected"),
+        (lambda row: row["peers"]["us"].update(score=-1), "rows.0.peers.us.score: expected"),
+        (lambda row: row.update(floor_us=float("nan")), "rows.0.floor_us: expected"),
+        (lambda row: row.update(distinct_picks="most"), "damaged"),
+        (lambda row: row.update(results=[]), "damaged"),
+    ],
+)
+def test_a_damaged_report_gets_one_line_and_replaces_nothing(tmp_path, capsys, spoil, cause):
+    results = json.loads((RESULTS / "h100.json").read_text())
+    spoil(results["rows"][0])
+    (tmp_path / "report.json").write_text(json.dumps(results))
+    assert main(["bench", "--load", str(tmp_path / "report.json"), "--json", str(tmp_path / "copy.json")]) == 2
+    out, error = capsys.readouterr()
+    assert not out and cause in error and error.count("\n") == 1 and not (tmp_path / "copy.json").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_the_chart_is_drawn_with_any_text_even_if_the_json_is_lost(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    results = json.loads((RESULTS / "h100.json").read_text())
+    results["rows"] = [results["rows"][0] | {"title": "$\\wrong$ \uffff"}]
+    saved, picture = tmp_path / "report.json", tmp_path / "chart.svg"
+    saved.write_text(json.dumps(results))
+    assert main(["bench", "--load", str(saved), "--json", "/dev/full", "--chart", str(picture)]) == 2
+    out, error = capsys.readouterr()
+    assert "floor" in out and error == "portable-nsa: error: /dev/full: cannot be written: No space left on device\n"
+    assert ElementTree.parse(picture).getroot().tag.endswith("svg") and r"$\wrong$ \uffff" in picture.read_text()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

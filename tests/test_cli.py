@@ -1,15 +1,21 @@
 """The command line, used as people use it."""
 
+import contextlib
+import errno
+import io
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import portable_nsa as nsa
 from portable_nsa import dispatch
-from portable_nsa.cli import common, main
+from portable_nsa.cli import common, console, files, main
 from portable_nsa.cli.job import server
 
 SMALL_MODEL = {
@@ -115,6 +121,7 @@ def test_a_planted_fault_fails_the_job(run_small, monkeypatch, plant, cause):
         ("bench --json {folder}/missing/report.json", "its folder is missing"),
         ("bench --json {folder}", "it is a folder"),
         ("bench --chart {folder}/chart.doc", "chart: expected a name that ends in .svg"),
+        ("bench --json {folder}/same.svg --chart {folder}/same.svg", "--chart: expected another file"),
         ("bench --load {folder}/dense.json", "expected a report of"),
     ],
 )
@@ -155,13 +162,52 @@ def test_kernels_by_operation():
     assert common.kernel_choice("score=hopper")["attend"] == "auto"
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path):
-    path = tmp_path / "report.json"
-    path.write_text("old")
-    with pytest.raises(nsa.InputError, match="No space left"), common.replacing(path) as partial:
-        partial.write_text("half")
-        raise OSError(28, "No space left on device")
-    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run --device cpu --context 8 --requests 1 --json",
+        "run --device cpu --context 8 --requests 1",
+        "info --device cpu",
+        "conformance --list",
+        f"bench --load {Path(__file__).parents[1] / 'docs/results/h100.json'}",
+        "--version",
+    ],
+    ids=["run-json", "run", "info", "conformance", "bench", "version"],
+)
+def test_output_to_a_full_disk_gets_one_line(words, capsys):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert main(words.split(maxsplit=2 if "--load" in words else -1)) == 2
+    assert (
+        capsys.readouterr().err == "portable-nsa: error: standard output: cannot be written: No space left on device\n"
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("redirection", [">/dev/full 2>&1", ">&-"])
+def test_lost_output_ends_the_process_with_status_2(redirection):
+    command = f'"$0" -m portable_nsa info --device cpu --json {redirection}'
+    done = subprocess.run(["sh", "-c", command, sys.executable], capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+
+
+def test_text_that_the_output_cannot_encode_is_escaped():
+    with io.TextIOWrapper(io.BytesIO(), "ascii") as stream, contextlib.redirect_stdout(stream):
+        assert console.run("program", lambda: print("\uffff \ud800") or 1) == 1
+        assert stream.buffer.getvalue() == b"\\uffff \\ud800\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "number"), [("fsync", errno.ENOSPC), ("replace", errno.EBUSY)], ids=["full", "mounted"]
+)
+def test_a_failed_write_keeps_the_old_file_and_costs_no_other(tmp_path, monkeypatch, call, number):
+    first, second = tmp_path / "report.json", tmp_path / "report.xml"
+    first.write_text("old")
+    failing = mock.Mock(wraps=getattr(os, call), side_effect=[OSError(number, os.strerror(number)), mock.DEFAULT])
+    monkeypatch.setattr(os, call, failing)
+    troubles = files.write_each([(first, lambda: b"new"), (second, lambda: b"new")])
+    assert troubles == [f"{first}: cannot be written: {os.strerror(number)}"]
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == {first: "old", second: "new"}
 
 
 def test_info_shows_a_broken_librarys_error(tmp_path, monkeypatch, capsys):

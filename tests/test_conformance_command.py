@@ -1,5 +1,7 @@
 """`portable-nsa conformance`, as someone who tests their own provider meets it."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -152,6 +154,73 @@ def test_an_interrupt_keeps_the_results_so_far(tmp_path):
     assert (report.error, [result.status for result in report.results]) == ("interrupted", ["failed", "not run"])
 
 
+@pytest.fixture
+def run_with(monkeypatch):
+    """Runs the command on two cases, with these outcomes in place of the workers'."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def run(outcomes, *words):
+        def results(_, tasks):
+            for task, outcome in zip(tasks, outcomes, strict=False):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                yield Result(*task, outcome)
+
+        monkeypatch.setattr(runner.Runner, "run", results)
+        return cli.main(["conformance", "--device", "cpu", "-k", "topk/k-*7", *map(str, words)])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "status"),
+    [
+        ([KeyboardInterrupt()], 130),
+        ([Status.FAILED, KeyboardInterrupt()], 130),
+        ([runner.RunnerError("no worker")], 2),
+        ([Status.NOT_RUN] * 2, 2),
+    ],
+    ids=["at-once", "half-way", "broken", "nothing-ran"],
+)
+def test_an_earlier_result_goes_only_when_a_new_one_replaces_it(run_with, tmp_path, capsys, outcomes, status):
+    paths = tmp_path / "report.json", tmp_path / "report.xml"
+    words = "--json", paths[0], "--junit", paths[1]
+    assert run_with([Status.PASSED] * 2, *words) == 0
+    earlier = [path.read_text() for path in paths]
+    assert run_with(outcomes, *words) == status
+    assert [path.read_text() for path in paths] == earlier
+    assert "report.partial.xml" in capsys.readouterr().err
+    assert Report.read(tmp_path / "report.partial.json").results[0].ran == (outcomes[0] is Status.FAILED)
+    assert run_with([Status.FAILED] * 2, *words) == 1
+    assert all(path.read_text() != text for path, text in zip(paths, earlier, strict=True))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(("lost", "kept"), [("--json", "--junit"), ("--junit", "--json")])
+@pytest.mark.parametrize(("outcome", "status"), [(Status.PASSED, 2), (Status.FAILED, 1)])
+def test_a_file_that_cannot_be_written_costs_only_itself(run_with, tmp_path, capsys, lost, kept, outcome, status):
+    assert run_with([outcome] * 2, lost, "/dev/full", kept, tmp_path / "other") == status
+    out, error = capsys.readouterr()
+    assert f"2 {outcome}" in out and "topk/k-77" in (tmp_path / "other").read_text()
+    assert error == "portable-nsa: error: /dev/full: cannot be written: No space left on device\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_log_on_a_full_disk_costs_no_report(run_with, tmp_path):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full), contextlib.redirect_stderr(full):
+        assert run_with([Status.FAILED, Status.PASSED], "--json", tmp_path / "report.json") == 1
+    assert [result.status for result in Report.read(tmp_path / "report.json").results] == ["failed", "passed"]
+
+
+def test_junit_holds_any_message():
+    markup = "a | <float> & __init__ ]]> \r \U0001f600"
+    message, spelled = markup + "\uffff\ufffe\ud800\x00\x1b", markup + r"\uffff\ufffe\ud800\x00\x1b"
+    results = [Result("auto", "a", status, message) for status in (Status.FAILED, Status.NOT_RUN)]
+    root = ElementTree.fromstring(dataclasses.replace(REPORT, results=results, error=message).to_junit().encode())
+    assert root.find(".//failure").text.startswith(spelled)
+    assert all(root.find(f".//{tag}").get("message").endswith(spelled) for tag in ("failure", "skipped", "error"))
+
+
 def test_a_worker_that_cannot_start_blames_no_case(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(runner, "_START_SECONDS", 0)
@@ -221,6 +290,9 @@ def test_a_report_reads_back_with_fields_that_came_later(tmp_path, encoding):
         ({"format": "portable-nsa-info"}, "not a conformance report"),
         ({"results": [{"kernels": "auto", "case": "a", "status": "fine"}]}, "damaged.*'fine'"),
         ({"results": None}, "damaged"),
+        ({"seconds": "1"}, "damaged.*'seconds'"),
+        ({"seconds": 10**400}, "damaged"),
+        ({"environment": {"device": 5}}, "damaged.*'device'"),
         ({"environment": []}, "damaged.*'environment'"),
     ],
 )

@@ -1,13 +1,17 @@
 """The CI matrix: running targets, merging reports, and sorting failures."""
 
+import contextlib
 import json
 import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
+from xml.etree import ElementTree
 
 import pytest
 import torch
+from markdown_it import MarkdownIt
 
 from ci import github, matrix, running, targets
 from portable_nsa.conformance.report import Report, Result, Status
@@ -225,6 +229,75 @@ def test_a_target_past_its_limit_is_stopped_with_its_children(run_matrix, tmp_pa
     assert "was stopped after 0.05 minutes" in output.text
     child = Path("/proc", output.errors.split()[1], "cmdline")
     assert not child.exists() or not child.read_bytes()  # a zombie has none
+
+
+def test_an_interrupt_keeps_the_earlier_reports(run_matrix, tmp_path, monkeypatch):
+    listed = script(tmp_path, "first", PASSES) + script(tmp_path, "second", PASSES)
+    run_matrix(listed)
+    earlier = {path: path.read_text() for path in (tmp_path / "out").iterdir()}
+    monkeypatch.setattr(running, "_execute", mock.Mock(side_effect=KeyboardInterrupt))
+    assert run_matrix(listed).status == 130
+    assert {path: path.read_text() for path in (tmp_path / "out").iterdir()} == earlier and len(earlier) == 2
+
+
+@pytest.mark.parametrize(("code", "now", "merged"), [("sys.exit(77)", "not run", "passed"), ("", "error", "error")])
+def test_a_run_without_results_keeps_the_earlier_ones(run_matrix, tmp_path, code, now, merged):
+    run_matrix(script(tmp_path, "one", PASSES))
+    earlier = Report.read(tmp_path / "out/one.json")
+    listed = script(tmp_path, "one", code)
+    assert run_matrix(listed).results == {"one": now}
+    assert Report.read(tmp_path / "out/one.json") == earlier
+    assert run_matrix(listed, "--merge", str(tmp_path / "out")).results == {"one": merged}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_costs_only_what_goes_there(run_matrix, tmp_path):
+    listed = script(tmp_path, "first", PASSES) + script(tmp_path, "second", PASSES)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/first.json").symlink_to("/dev/full")
+    output = run_matrix(listed)
+    assert (output.status, output.findings) == (2, {"Infrastructure error": ["first"]})
+    assert set(output.results.values()) == {"passed"} and Report.read(tmp_path / "out/second.json").results
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        output = run_matrix(listed, "second")
+    assert output.status == 2 and "standard output: cannot be written" in output.errors.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a | b",
+        r"a \| b",
+        "<float>",
+        "__init__",
+        "`a` ``` b",
+        "a *b* ~~c~~ &amp; [d](e)",
+        "# a",
+        "1. a",
+        "a\uffff\ud800",
+    ],
+)
+def test_messages_stay_text_in_markdown(tmp_path, capsys, text):
+    reports = [
+        report("h100", {}, commit=text, error=f"{text}\n\n```\n{text}"),
+        report("h200", {}),
+        report("cpu", {}),
+    ]
+    reports[1].results.append(Result("", "h200", Status.NOT_RUN, text))
+    reports[2].results.append(Result("", text, FAILED, text, repeat=text))
+    for each in reports:
+        (tmp_path / f"{each.target}.json").write_text(each.to_json())
+    assert matrix.main(["--merge", str(tmp_path)]) == 1
+    html = MarkdownIt().enable(["table", "strikethrough"]).render(capsys.readouterr().out)
+    page, shown = ElementTree.fromstring(f"<body>{html}</body>"), text.encode("ascii", "backslashreplace").decode()
+    rows = {row[0].text: "".join(row[-1].itertext()) for row in page.iter("tr")}
+    assert rows["h200"] == shown
+    assert [code.text for code in page.iterfind(".//pre/code")] == [
+        f"{shown}\nrepeat: {shown}\n",
+        f"{shown}\n\n```\n{shown}\n",
+    ]
+    assert "".join(page.find(".//li").itertext()).startswith(f"{shown} on cpu")
+    assert "".join(page[-1].itertext()).endswith(f"h100 {shown}")
 
 
 def test_pytests_outcomes_become_results(run_matrix, tmp_path):

@@ -1,6 +1,7 @@
 """The benchmark's JSON report, and its text form."""
 
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,20 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: expected a report of `portable-nsa bench --json`")
     if report.get("version") != VERSION:
         raise InputError(f"{path}: expected report version {VERSION}, got {report.get('version')!r}")
+    for place, time in _times(report.get("rows"), "rows"):
+        if time is not None and not (type(time) in (int, float) and 0 <= time <= sys.float_info.max):
+            raise InputError(f"{path}: {place}: expected a number of microseconds, got {time!r}")
     return report
+
+
+def _times(value: object, place: str) -> Iterator[tuple[str, Any]]:
+    """Each time in a part of a report, with the keys that lead to it."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, item in items:
+        if place.endswith(".us") or str(key).endswith("_us"):
+            yield f"{place}.{key}", item
+        else:
+            yield from _times(item, f"{place}.{key}")
 
 
 def _notes(result: Row) -> str:

@@ -2,14 +2,14 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 import torch
 
 from .. import __version__
-from ..errors import InputError, UnsupportedError
+from ..errors import UnsupportedError
+from . import common, console
 
 _COMMANDS = {
     "run": "serve a batch of requests from prefill to the last token, checked against the reference",
@@ -21,8 +21,11 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 for a wrong result, and 2 for a request that cannot be served."""
-    argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="portable-nsa", description="DeepSeek Sparse Attention for CUDA and ROCm.")
+    return console.run(common.PROGRAM, lambda: _run(_parse(sys.argv[1:] if argv is None else argv)))
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=common.PROGRAM, description="DeepSeek Sparse Attention for CUDA and ROCm.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -31,13 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f".{name}", __name__)
             module.add_arguments(command)
             command.set_defaults(command=module.run)
-    args = parser.parse_args(argv)
+    return parser.parse_args(argv)
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
-        status = int(args.command(args))
-        sys.stdout.flush()
-        return status
-    except (InputError, UnsupportedError) as error:
-        message = str(error)
+        return int(args.command(args))
     except torch.OutOfMemoryError as error:
         message = f"the device is out of memory: {'. '.join(str(error).split('. ')[1:3])}"
     except (MemoryError, RuntimeError) as error:
@@ -46,10 +48,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not found and not isinstance(error, MemoryError):
             raise
         message = f"the host is out of memory: {detail.partition('. ')[0] or 'an allocation failed'}"
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    print(f"portable-nsa: error: {message}", file=sys.stderr)
-    return 2
+    raise UnsupportedError(message)

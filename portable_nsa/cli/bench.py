@@ -3,7 +3,7 @@
 import argparse
 import importlib.util
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from .. import arguments, dispatch
 from ..bench import accept, floor, overheads, peers, report, suite, summary, workloads
 from ..errors import InputError
 from ..plan import current
-from . import common
+from . import common, console, files
 
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 # Launches come last: once the profiler has started, it slows the host's side of every launch.
@@ -37,29 +37,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for path in filter(None, (args.json, args.chart)):
-        common.check_writable(path)
+    files.check_writable(json=args.json, chart=args.chart)
     if args.chart and args.chart.suffix.lower() not in _CHART_SUFFIXES:
         raise InputError(f"chart: expected a name that ends in {', '.join(_CHART_SUFFIXES)}, got {args.chart}")
     if args.chart and not importlib.util.find_spec("matplotlib"):
         raise InputError("chart: needs matplotlib, which the extra portable-nsa[chart] installs")
+    if not args.load:
+        return _finish(_measure(args), [], args)
+    results = report.read(args.load)
     try:
-        results = _load(args.load) if args.load else _measure(args)
-        _show_ending(results)
-        failed = _has_failures(results)
-    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        if not args.load:
-            raise
-        raise InputError(f"{args.load}: the report is incomplete ({type(error).__name__}: {error})") from None
-    if args.json:
-        with common.replacing(args.json) as path:
-            path.write_text(json.dumps(results, indent=1) + "\n")
-    if args.chart:
-        from ..bench import chart
+        table = [line for row in results["rows"] for line in report.lines(row)]
+        return _finish(results, [*_heading(results, with_columns=bool(results["rows"])), *table], args)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(
+            f"{args.load}: the report is incomplete or damaged ({type(error).__name__}: {error})"
+        ) from None
 
-        with common.replacing(args.chart) as path:
-            chart.draw(results).savefig(path, dpi=150)
-    return int(failed)
+
+def _finish(results: dict[str, Any], unshown: list[str], args: argparse.Namespace) -> int:
+    """The files come before the last lines, whose reader may have left."""
+    lines, failed = [*unshown, *_ending(results)], _has_failures(results)
+    troubles = files.write_each(
+        [
+            (args.json, lambda: (json.dumps(results, indent=1) + "\n").encode()),
+            (args.chart, lambda: _chart(results, args.chart)),
+        ]
+    )
+    for line in lines:
+        print(line)
+    console.complain(common.PROGRAM, *troubles)
+    return 1 if failed else 2 if troubles else 0
+
+
+def _chart(results: dict[str, Any], path: Path) -> bytes:
+    from ..bench import chart  # it needs matplotlib
+
+    return chart.render(results, path.suffix[1:].lower())
 
 
 def _has_failures(results: dict[str, Any]) -> bool:
@@ -97,7 +110,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             "kernels": list(kernels),
             "rows": [],
         }
-        _show_heading(results, with_columns=bool(chosen))
+        print(*_heading(results, with_columns=bool(chosen)), sep="\n")
         for row in suite.measure(chosen, device, kernels, modules, limits, compared):
             results["rows"].append(row)
             print(*report.lines(row), sep="\n", flush=True)
@@ -120,27 +133,19 @@ def _outcome(measure: _Measure, device: torch.device, choice: dispatch.Choice) -
         return report.failure(error)
 
 
-def _load(path: Path) -> dict[str, Any]:
-    results = report.read(path)
-    _show_heading(results, with_columns=bool(results["rows"]))
-    for row in results["rows"]:
-        print(*report.lines(row), sep="\n")
-    return results
-
-
-def _show_heading(results: dict[str, Any], with_columns: bool) -> None:
-    print(common.headline(results["environment"]))
-    print("Peers:", "; ".join(f"{name} {status}" for name, status in results["peers"].items()) or "none")
+def _heading(results: dict[str, Any], with_columns: bool) -> Iterator[str]:
+    yield common.headline(results["environment"])
+    yield "Peers: " + ("; ".join(f"{name} {status}" for name, status in results["peers"].items()) or "none")
     if with_columns:
-        print(results["picks"], "", report.HEADER.rstrip(), sep="\n")
+        yield from (results["picks"], "", report.HEADER.rstrip())
 
 
-def _show_ending(results: dict[str, Any]) -> None:
+def _ending(results: dict[str, Any]) -> Iterator[str]:
     if lines := list(summary.lines(results)):
-        print("", *lines, sep="\n")
+        yield from ("", *lines)
     for kernels, result in results["accept"].items():
-        print(f"\nkernels={kernels}")
-        print(f"accept FAILED: {result['error']}" if "error" in result else accept.table(result["rows"]))
+        yield f"\nkernels={kernels}"
+        yield f"accept FAILED: {result['error']}" if "error" in result else accept.table(result["rows"])
 
 
 def _split(words: list[str]) -> list[str]:

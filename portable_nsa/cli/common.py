@@ -1,12 +1,9 @@
-"""What the subcommands share: options, the description of the machine, and writing files."""
+"""What the subcommands share: options, and the description of the machine."""
 
 import argparse
 import contextlib
 import importlib.metadata
-import os
 import platform
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -14,6 +11,7 @@ from .. import __version__, dispatch, target
 from ..errors import InputError
 from ..ops import OPERATIONS
 
+PROGRAM = "portable-nsa"
 KERNELS_HELP = "auto, native, portable, reference, a provider's name, or OPERATION=NAME pairs joined by commas"
 
 
@@ -49,31 +47,6 @@ def environment(device: torch.device) -> dict[str, str | None]:
 def headline(environment: dict[str, str | None]) -> str:
     versions = (f"{name} {value}" for name, value in environment.items() if value and name not in ("device", "arch"))
     return f"{environment['device']}, {environment['arch']}; {', '.join(versions)}"
-
-
-def check_writable(path: Path) -> None:
-    """Refuses a bad output path before the work, not after it."""
-    if path.is_dir():
-        raise InputError(f"{path}: cannot be written: it is a folder")
-    if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"{path}: cannot be written: its folder is missing, or it is read-only")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then replaces `path` whole. A device or a pipe is written directly."""
-    direct = path.exists() and not path.is_file()
-    final = path if direct else path.resolve()
-    partial = final if direct else final.with_name(f".{os.getpid()}.{final.name}")
-    try:
-        yield partial
-        if not direct:
-            partial.replace(final)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
-    finally:
-        if not direct:
-            partial.unlink(missing_ok=True)
 
 
 def _triton_version() -> str | None:

@@ -24,7 +24,7 @@ from ..conformance.runner import Runner, RunnerError, default_jobs
 from ..conformance.worker import Task
 from ..errors import InputError
 from ..plan import current
-from . import common
+from . import common, console, files
 
 _TIMEOUT_SECONDS = 300
 _PROGRESS_SECONDS = 10  # between lines, where the output is not a terminal
@@ -69,12 +69,21 @@ def run(args: argparse.Namespace) -> int:
     report.results.sort(key=lambda result: names.index(result.kernels))
     imported = provenance.versions(runner.modules)
     report.environment = environment | {"driver": provenance.driver() if device.type == "cuda" else None} | imported
-    for path, text in ((args.json, report.to_json), (args.junit, report.to_junit)):
-        if path:
-            with common.replacing(path) as partial:
-                partial.write_text(text(), encoding="utf-8")
+    troubles = files.write_each(
+        [
+            (_destination(args.json, report), lambda: report.to_json().encode()),
+            (_destination(args.junit, report), lambda: report.to_junit().encode()),
+        ]
+    )
     print(_summary(report, names))
-    return _exit_status(report, required)
+    return _exit_status(report, required, troubles)
+
+
+def _destination(path: Path | None, report: Report) -> Path | None:
+    chosen = path and report.destination(path)
+    if chosen != path:
+        print(f"{path} keeps an earlier run's results, and this run's go to {chosen}", file=sys.stderr)
+    return chosen
 
 
 def _cases(level: str, pattern: str | None, sanitizer: bool) -> list[Case]:
@@ -92,10 +101,7 @@ def _cases(level: str, pattern: str | None, sanitizer: bool) -> list[Case]:
 
 
 def _prepare(args: argparse.Namespace) -> tuple[torch.device, Runner]:
-    for path in filter(None, (args.json, args.junit)):
-        common.check_writable(path)
-    if args.json and args.junit and args.json.resolve() == args.junit.resolve():
-        raise InputError(f"--junit: expected another file than that of --json, got {args.junit} for both")
+    files.check_writable(json=args.json, junit=args.junit)
     if not 0 < args.timeout < math.inf:
         raise InputError(f"--timeout: expected a positive number of seconds, got {args.timeout}")
     device = arguments.resolve_device(args.device)
@@ -182,12 +188,12 @@ def _summary(report: Report, names: list[str]) -> str:
     return "\n".join([*lines, f"{tally(report.results)}, in {report.seconds:.0f} s"])
 
 
-def _exit_status(report: Report, required: list[str]) -> int:
+def _exit_status(report: Report, required: list[str], unwritten: list[str]) -> int:
     ran = {result.kernels for result in report.results if result.ran}
     idle = [name for name in dict.fromkeys(required) if name not in ran]
     trouble = report.error or (f"no case ran for {', '.join(idle) or 'any provider'}" if idle or not ran else None)
-    if trouble:
-        print(f"portable-nsa: error: {trouble}", file=sys.stderr)
+    troubles = [*unwritten, trouble] if trouble else unwritten
+    console.complain(common.PROGRAM, *troubles)
     if report.error == _INTERRUPTED:
         return 130
-    return 1 if any(result.status is Status.FAILED for result in report.results) else 2 if trouble else 0
+    return 1 if any(result.status is Status.FAILED for result in report.results) else 2 if troubles else 0

@@ -1,19 +1,22 @@
 """The record of a run, as JSON and as JUnit XML."""
 
+import contextlib
 import dataclasses
 import enum
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from .. import arguments
 from ..errors import InputError
 
 FORMAT, VERSION = "portable-nsa-conformance", 1
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Status(enum.StrEnum):
@@ -53,6 +56,13 @@ class Report:
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
 
+    def destination(self, path: Path) -> Path:
+        """`path`, or a file beside it if this run broke off or ran nothing, and would erase results that it lacks."""
+        ran = {(result.kernels, result.case) for result in self.results if result.ran}
+        if (ran and not self.error) or _cases_that_ran(path) <= ran:
+            return path
+        return path.with_name(f"{path.stem}.partial{path.suffix}")
+
     @classmethod
     def read(cls, path: Path) -> "Report":
         """Fields that a later release adds within a version are ignored."""
@@ -65,9 +75,13 @@ class Report:
             results = [
                 Result(**_fields(Result, item | {"status": Status(item["status"])})) for item in record["results"]
             ]
-            return cls(**_fields(cls, record | {"results": results}))
-        except (KeyError, TypeError, ValueError) as error:
+            report = cls(**_fields(cls, record | {"results": results}))
+            for name, value in report.environment.items():
+                if not isinstance(value, str | None):
+                    raise TypeError(f"the environment's {name!r} is {value!r}")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{path}: a damaged report: {type(error).__name__}: {error}") from None
+        return report
 
     def to_junit(self) -> str:
         root = ElementTree.Element("testsuites", name=FORMAT)
@@ -84,7 +98,13 @@ class Report:
             suite = ElementTree.SubElement(root, "testsuite", name="run", tests="1", errors="1")
             ElementTree.SubElement(ElementTree.SubElement(suite, "testcase", name="run"), "error", message=self.error)
         ElementTree.indent(root)
-        return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode")) + "\n"
+        # A parser would read a bare carriage return as a line feed.
+        return printable(ElementTree.tostring(root, encoding="unicode")).replace("\r", "&#13;") + "\n"
+
+
+def printable(text: str) -> str:
+    """Spells the characters that XML cannot hold as Python's escapes."""
+    return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def tally(results: Iterable[Result]) -> str:
@@ -92,13 +112,25 @@ def tally(results: Iterable[Result]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in Status)
 
 
-def _fields(kind: type, record: dict[str, object]) -> dict:
+def _cases_that_ran(path: Path) -> set[tuple[str, str]]:
+    """In a file of either format, or none if it is neither."""
+    if not os.path.isfile(path):  # reading a pipe would wait
+        return set()
+    with contextlib.suppress(InputError):
+        return {(result.kernels, result.case) for result in Report.read(path).results if result.ran}
+    with contextlib.suppress(OSError, ElementTree.ParseError):
+        cases = ElementTree.parse(path).iterfind("testsuite/testcase[@classname]")
+        return {(case.get("classname", ""), case.get("name", "")) for case in cases if case.find("skipped") is None}
+    return set()
+
+
+def _fields(kind: type, record: dict[str, Any]) -> dict:
     known = {field.name: field.type for field in dataclasses.fields(kind)}
     for name, annotation in known.items():
         expected = int | float if annotation is float else getattr(annotation, "__origin__", annotation)
         if name in record and not isinstance(record[name], expected):  # type: ignore[arg-type]
             raise TypeError(f"'{name}' is {record[name]!r}")
-    return {name: value for name, value in record.items() if name in known}
+    return {name: float(value) if known[name] is float else value for name, value in record.items() if name in known}
 
 
 def _totals(results: list[Result]) -> dict[str, str]:
