@@ -20,6 +20,15 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 Integers = Sequence[int] | Tensor | Any
 
 
+class Fixed:
+    """Its public attributes are set once, since plans, kernels and graphs are made for their values."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name[0] != "_" and not callable(value) and vars(self).get(name, value) is not value:
+            raise AttributeError(f"{name}: it is fixed. Make another {type(self).__name__}")
+        super().__setattr__(name, value)
+
+
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)} on {value.device}"

@@ -14,6 +14,7 @@ from .cache import Cache
 from .calls import Layer, Rows
 from .config import Config
 from .errors import CapacityError, InputError, UnsupportedError
+from .faults import FaultRecord, capturing
 from .ops import AttendCall, CommitCall, Kernel, Problem, ScoreCall, StoreCall, TopkCall
 from .plan import Plan, current
 
@@ -27,8 +28,8 @@ class _Accepted(Protocol):
     def path(self) -> Tensor: ...
 
 
-class SparseAttention:
-    """DeepSeek Sparse Attention on one device. It holds no tensor, so one object serves all layers.
+class SparseAttention(arguments.Fixed):
+    """DeepSeek Sparse Attention on one device. It holds nothing of a step, so one object serves all layers.
 
     `kernels` is "auto", "native", "portable", "reference", a provider's name, or a dict of those by operation.
     With `batch_invariant`, a token's bits do not depend on the rest of its batch.
@@ -53,16 +54,20 @@ class SparseAttention:
         self._chosen: dict[_Key, Kernel] = {}
         self._repeats = repeats.Repeats()
         with current(self.device):
+            self._faults = FaultRecord(self.device)
             dispatch.set_up(self._choices, self._base.target, config)
 
     def plan(self, batch: Batch, *, max_requests: int | None = None, max_tokens: int | None = None) -> Plan:
-        """The metadata of `batch`, for all layers. The limits bound later updates, and default to this batch's."""
+        """The metadata of `batch`, for all layers. The limits bound later updates, and default to this batch's.
+
+        It first raises, without waiting, any fault that the device has reported for an earlier plan.
+        """
         arguments.instance("batch", batch, Batch)
         if batch._table.device != self.device:
             raise InputError(f"table: expected a tensor on {self.device}, got {arguments.describe(batch._table)}")
         requests = batch.num_requests if max_requests is None else arguments.size("max_requests", max_requests, 0)
         tokens = batch.num_tokens if max_tokens is None else arguments.integer("max_tokens", max_tokens, 0)
-        return Plan(batch, self._base, self._choices, requests, tokens, self._workspace_bytes)
+        return Plan(batch, self._base, self._choices, requests, tokens, self._workspace_bytes, self._faults)
 
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
@@ -70,9 +75,10 @@ class SparseAttention:
             given = plan, cache, latent, index_k
             if repeat := self._repeats.find("store", *given):
                 repeat(*given)
-                return
-            call = self._layer(plan, cache).store(latent, index_k)
-            self._repeats.keep(repeats.store(self._storer(call)(call), call, latent, index_k), "store", *given)
+            else:
+                call = self._layer(plan, cache).store(latent, index_k)
+                self._repeats.keep(repeats.store(self._storer(call)(call), call, latent, index_k), "store", *given)
+            cache._commits.stored()
 
     def select(
         self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
@@ -155,6 +161,7 @@ class SparseAttention:
             what = "layer", bool(return_lse)
             given = plan, cache, q, latent, index_q, index_k, index_weights, sink, out
             if repeat := self._repeats.find(what, *given):
+                cache._commits.stored()
                 return repeat(*given)
             layer = self._layer(plan, cache)
             store, score = layer.store(latent, index_k), layer.score(index_q, index_weights, None)
@@ -162,6 +169,7 @@ class SparseAttention:
             # Every call is validated, and has its kernel, before any of them writes.
             storer, selector, attender = self._storer(store), self._selector(score), self._attender(attend)
             stored = repeats.store(storer(store), store, latent, index_k)
+            cache._commits.stored()
             selected = repeats.select(selector(score), score, index_q, None)
             attended = repeats.attend(attender(attend), attend, q, score.out, sink, out)
             self._repeats.keep(repeats.layer(stored, selected, attended), what, *given)
@@ -182,6 +190,8 @@ class SparseAttention:
         kernel = self._kernel("commit", self._base._replace(plan=tokens.shape, cache=cache._layout))
         if path.numel() and tokens.shape.max_tokens:
             with current(self.device):
+                if plan._batch.num_tokens:
+                    cache._commits.admit(path, plan._updated_at, bool(plan._captured), capturing(self.device))
                 kernel.run(CommitCall(tokens, cache, path.contiguous()))
 
     def warm(

@@ -37,6 +37,7 @@ class Batch:
     and padding stays padding.
     """
 
+    num_requests: int
     num_tokens: int
     _table: Tensor
     _page_size: int
@@ -113,11 +114,7 @@ class Batch:
         table_rows = 0 if rows is None else arguments.integers("rows", rows, length=len(prefix))
         inputs = {"prefix_lens": prefix, "new_lens": new, "rows": table_rows}
         on_host = frozenset(name for name, value in inputs.items() if isinstance(value, int) or value.is_cpu)
-        return cls(num_tokens, table, page_size, prefix, new, table_rows, parents, on_host)
-
-    @property
-    def num_requests(self) -> int:
-        return self._prefix_lens.shape[0]
+        return cls(len(prefix), num_tokens, table, page_size, prefix, new, table_rows, parents, on_host)
 
     @property
     def token_slice(self) -> slice:
@@ -158,6 +155,15 @@ class Batch:
         whole = isinstance(new, int) and not self._skipped and self.num_tokens == new * self.num_requests
         return new if whole and isinstance(new, int) else None
 
+    def _check_sizes(self) -> None:
+        """A caller's tensor can be resized in place, and the planner would read past the others' ends."""
+        for name, value in (("prefix_lens", self._prefix_lens), ("new_lens", self._new_lens), ("rows", self._rows)):
+            if isinstance(value, Tensor) and value.shape != (self.num_requests,):
+                raise InputError(
+                    f"{name}: expected {self.num_requests} values, as when the batch was made, "
+                    f"got {arguments.describe(value)}"
+                )
+
     def _refuse_whole_step(self, name: str, rows: int, max_tokens: int) -> None:
         """Rows past a batch's are padding, so the last half would take the first half's rows for its own."""
         if rows > max_tokens and rows == self._first_token + self.num_tokens and self.num_tokens:
@@ -178,6 +184,7 @@ class Batch:
         dropped = sum(self._host_new_lens()[:start]) if start else 0
         return dataclasses.replace(
             self,
+            num_requests=stop - start,
             num_tokens=stop_token - first_token,
             _prefix_lens=self._prefix_lens[start:stop],
             _new_lens=self._new_lens if isinstance(self._new_lens, int) else self._new_lens[start:stop],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import arguments, target
+from . import arguments, commits, overlaps, target
 from .config import Config
 from .errors import CapacityError, InputError
 
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     far: tuple[str, ...] = ()  # of "latent" and "index", those that reach past a signed 32-bit offset
 
 
-class Cache:
+class Cache(arguments.Fixed):
     """One layer's latent rows and index keys, made by `allocate` or `wrap`. A slot is `page * page_size + offset`.
 
     docs/cache.md fixes the bytes of each format.
@@ -65,7 +65,10 @@ class Cache:
         _check_distinct("index", self._index)
         if views[0].device != views[-1].device:
             raise InputError(f"index: expected a tensor on {views[0].device}, like latent, got {views[-1].device}")
+        if len(views) == 2 and overlaps.between(*views):
+            raise InputError("index: expected memory of its own, got some of latent's")
         self.device = views[0].device
+        self._commits = commits.Ledger()
         self.num_slots = min(view.shape[0] for view in views) * page_size
         if not 0 < self.num_slots <= MAX_SLOTS:
             raise InputError(f"latent, index: expected 1 to {MAX_SLOTS} slots, got {self.num_slots}")
@@ -85,11 +88,6 @@ class Cache:
             tuple(name for name, pages in (("latent", self._latent), ("index", self._index)) if _is_far(pages)),
         )
         self._form = arguments.form(config, self.device, self._layout, self.num_slots, *map(Tensor.stride, views))
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in ("latent", "index") and getattr(self, name, value) is not value:
-            raise AttributeError(f"{name}: a cache's tensors are fixed. Copy into this one, or wrap the other")
-        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, since pickle would part the kernels' views from `latent` and `index`."""
@@ -180,6 +178,7 @@ class Cache:
         """
         src = arguments.integers("src_slots", src_slots)
         dst = arguments.integers("dst_slots", dst_slots, length=len(src))
+        self._check_unmoved()
         if not len(src):
             return
         src, dst = self._device_slots("src_slots", src), self._device_slots("dst_slots", dst)
@@ -189,6 +188,12 @@ class Cache:
             read, write = ((s // self.page_size, s % self.page_size // place, s % place) for s in (src, dst))
             with torch.inference_mode():  # the tensors may have been made in it
                 field[write] = field[read]
+
+    def _check_unmoved(self) -> None:
+        """`set_`, or assigning `.data`, would part a tensor from the view that the kernels use."""
+        for name, tensor, view in (("latent", self.latent, self._latent), ("index", self.index, self._index)):
+            if tensor is not None and view is not None and not 0 != tensor.data_ptr() == view.data_ptr():
+                raise InputError(f"cache: its {name} tensor has been freed or given other memory. Wrap it again")
 
     def _device_slots(self, name: str, slots: Tensor) -> Tensor:
         if slots.is_cpu and (last := int(slots.max())) >= self.num_slots:
@@ -298,13 +303,8 @@ def _rows_as_pages(name: str, values: Tensor, page_size: int, width: int, format
 
 def _check_distinct(name: str, pages: Tensor | None) -> None:
     """Refuses a view, such as an expanded one, in which storing one slot would overwrite another."""
-    if pages is None:
-        return
-    span = 1
-    for stride, size in sorted(zip(pages.stride(), pages.shape, strict=True)):
-        if size > 1 and stride < span:
-            raise InputError(f"{name}: expected slots that do not overlap, got strides {list(pages.stride())}")
-        span += max(size - 1, 0) * stride
+    if pages is not None and overlaps.with_itself(pages):
+        raise InputError(f"{name}: expected slots that do not overlap, got strides {list(pages.stride())}")
 
 
 def _with_aligned_scales(name: str, pages: Tensor) -> Tensor:

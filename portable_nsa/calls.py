@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import arguments
+from . import arguments, overlaps
 from .cache import Cache
 from .config import Config
 from .errors import InputError
@@ -24,6 +24,8 @@ class Layer:
         if not isinstance(plan, Plan) or not isinstance(cache, Cache):
             arguments.instance("plan", plan, Plan)
             arguments.instance("cache", cache, Cache)
+        plan._check_table_unmoved()
+        cache._check_unmoved()
         self.config, self.device, self.cache, self.tokens = config, device, cache, plan._tokens
         self.num_tokens = plan._batch.num_tokens
         self.dtypes: Collection[torch.dtype] = (cache._layout.dtype,) if cache._layout.dtype else arguments.FLOAT_DTYPES
@@ -54,7 +56,7 @@ class Layer:
             dtypes = self.dtypes if nope is None else (nope.dtype,)
             index_k, rows = self._rows("index_k", index_k, (self.config.index_dim,), dtypes)
             limit = min(limit, rows)
-        return StoreCall(self.tokens, self.cache, limit, nope, rope, index_k)
+        return StoreCall(self.tokens, self.cache, limit, *map(self._outside_cache, (nope, rope, index_k)))
 
     def score(self, index_q: Tensor, index_weights: Tensor, out: Tensor | None) -> ScoreCall:
         config = self.config
@@ -65,7 +67,7 @@ class Layer:
             "index_weights", index_weights, (rows, config.index_heads), arguments.FLOAT_DTYPES, self.device
         )
         if out is not None:
-            _check_out(out, (rows, config.topk), torch.int32, self.device)
+            self._check_out(out, (rows, config.topk), torch.int32, index_q=index_q, index_weights=index_weights)
         if out is None or out.stride(1) != 1:
             out = self.tokens.slots.new_empty(rows, config.topk)
         return ScoreCall(self.tokens, self.cache, index_q, index_weights, out)
@@ -90,7 +92,10 @@ class Layer:
         if sink is not None:
             sink = arguments.tensor("sink", sink, (config.heads,), (torch.float32,), device).contiguous()
         if out is not None:
-            _check_out(out, nope.shape, nope.dtype, device)
+            # A head's query is read before its output is written, so the one may lie exactly on the other.
+            in_place = isinstance(out, Tensor) and (out.data_ptr(), out.stride()) == (nope.data_ptr(), nope.stride())
+            queries = {"q": None if in_place else nope, "q's rotary part": rope}
+            self._check_out(out, nope.shape, nope.dtype, **queries, picks=picks, sink=sink)
         if out is None or not arguments.is_vector_aligned(out):
             out = nope.new_empty(rows, config.heads, config.latent_dim)
         sums = torch.empty(rows, config.heads, dtype=torch.float32, device=device) if lse else None
@@ -114,6 +119,22 @@ class Layer:
         rope = arguments.tensor(f"{name}[1]", value[1], (rows, *heads, rope_dim), (nope.dtype,), self.device)
         return nope, _aligned(rope), rows
 
+    def _check_out(self, out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, **inputs: Tensor | None) -> None:
+        arguments.tensor("out", out, shape, (dtype,), self.device)
+        if overlaps.with_itself(out):
+            raise InputError(f"out: expected elements that do not overlap, got strides {list(out.stride())}")
+        others = inputs | {"cache.latent": self.cache._latent, "cache.index": self.cache._index}
+        for name, other in (others | {"table": self.tokens.table}).items():
+            if other is not None and overlaps.between(out, other):
+                raise InputError(f"out: expected memory of its own, got some that {name} uses")
+
+    def _outside_cache(self, rows: Tensor | None) -> Tensor | None:
+        """Rows to be stored may be the cache's own, which the kernel would overwrite as it read them."""
+        for pages in (self.cache._latent, self.cache._index):
+            if rows is not None and pages is not None and overlaps.between(rows, pages):
+                return rows.clone(memory_format=torch.contiguous_format)
+        return rows
+
     def _rows(
         self, name: str, value: Any, row: tuple[int | None, ...], dtypes: Collection[torch.dtype], aligned: bool = True
     ) -> tuple[Tensor, int]:
@@ -132,12 +153,6 @@ def _aligned(rows: Tensor) -> Tensor:
 
 def _lacks(name: str, field: str) -> InputError:
     return InputError(f"{name}: needs cache.{field}, but that is None")
-
-
-def _check_out(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-    arguments.tensor("out", out, shape, (dtype,), device)
-    if out.numel() and any(stride == 0 and size > 1 for size, stride in zip(shape, out.stride(), strict=True)):
-        raise InputError(f"out: expected elements that do not overlap, got strides {list(out.stride())}")
 
 
 def _check_same(name: str, config: Config, other: Config | None, fields: tuple[str, ...]) -> None:

@@ -1,8 +1,10 @@
-"""The errors that the library raises. Except from `Plan.check`, they come before anything is written."""
+"""The errors that the library raises. The call that raises one has written nothing."""
 
 
 class InputError(ValueError):
     """An argument is wrong. The message names it, what was expected and what came."""
+
+    row: int | None = None  # of a fault that the device found: the request's row of the table, if it has one
 
 
 class CapacityError(InputError):

@@ -133,6 +133,7 @@ class AcceptCall(NamedTuple):
     tokens: Tensor  # [B, D]
     counts: Tensor  # [B]
     path: Tensor  # [B, D]
+    plan: Tokens | None = None  # where a row without a distribution raises Fault.LOGITS
 
 
 class CommitCall(NamedTuple):

@@ -7,19 +7,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from . import arguments, dispatch
+from . import arguments, commits, dispatch, overlaps
 from .batch import Batch
 from .errors import CapacityError, InputError
+from .faults import MAX_POSITIONS, FaultRecord, capturing
 from .ops import PlanCall, Problem
-from .tokens import MAX_POSITIONS, NO_TOKEN, Fault, Schedule, Shape, Tokens, tiles_in_row
+from .tokens import NO_TOKEN, Schedule, Shape, Tokens, tiles_in_row
 
 _Input = TypeVar("_Input", bound=Tensor | int | None)
 _ALREADY_CURRENT = contextlib.nullcontext()
-_FAULTS = {
-    Fault.SLOT: "table: an entry that a request uses is outside the cache",
-    Fault.NEW_LENS: "new_lens: a length is negative, or their sum exceeds num_tokens",
-    Fault.PARENTS: "parents: the root's parent is not -1, or a parent does not come before its child",
-}
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -43,6 +39,7 @@ class Plan:
         max_requests: int,
         max_tokens: int,
         workspace_bytes: int,
+        record: FaultRecord,
     ) -> None:
         assert problem.config is not None
         table, trees = batch._table, batch._parents is not None
@@ -50,6 +47,11 @@ class Plan:
         most_tokens = NO_TOKEN // tiles_in_row(capacity)  # tile numbers are 32-bit
         if max_tokens > most_tokens:
             raise InputError(f"max_tokens: expected at most {most_tokens} with a table this wide, got {max_tokens}")
+        if workspace_bytes < 4 * capacity:
+            raise CapacityError(
+                f"workspace_bytes: expected at least {4 * capacity}, a row of scores as wide as the table, "
+                f"got {workspace_bytes}"
+            )
         limits = max_requests, max_tokens
         schedule = Schedule.fit(problem.config, capacity, *limits, workspace_bytes, problem.batch_invariant)
         shape = Shape(
@@ -57,8 +59,10 @@ class Plan:
         )
         self._problem = problem._replace(plan=shape)
         self._kernel = dispatch.choose("plan", choices, self._problem)[1]
-        self._tokens, self._device = Tokens.allocate(shape, table), table.device
+        self._tokens, self._device = Tokens.allocate(shape, table.detach(), record), table.device
         self._form = arguments.form(self._problem, self._device)
+        self._table, self._table_address = table, table.data_ptr()
+        self._captured: set[Batch] = set()  # a graph that plans one reads its tensors at each replay
         self.update(batch)
 
     def __repr__(self) -> str:
@@ -76,11 +80,15 @@ class Plan:
         return self._tokens.slots
 
     def update(self, batch: Batch) -> None:
-        """Plans `batch` in place, so that a captured graph sees it. It can be captured if the inputs are on the GPU."""
+        """Plans `batch` in place, so that a captured graph sees it. It can be captured if the inputs are on the GPU.
+
+        It first raises, as `check(wait=False)` does, any fault that the device has reported.
+        """
         arguments.instance("batch", batch, Batch)
         self._check_fixed(batch)
         self._check_host_inputs(batch)
         with current(self._device):
+            self._tokens.record.raise_reported()
             call = PlanCall(
                 self._tokens,
                 self._upload("prefix_lens", batch._prefix_lens),
@@ -92,32 +100,36 @@ class Plan:
                 batch._ends_early,
             )
             self._kernel.run(call)
-        self._batch = batch
+            if capturing(self._device):
+                self._captured.add(batch)
+        self._batch, self._updated_at = batch, commits.now()
 
-    def check(self) -> None:
-        """Waits for the device, and raises if any token since the last check did not fit."""
-        if self._tokens.faults.is_cuda:
-            torch.cuda.synchronize(self._tokens.faults.device)  # the step may have run on another stream
-        faults = self._tokens.faults.tolist()
-        if not any(faults):
-            return
-        self._tokens.faults.zero_()
-        causes = [cause for fault, cause in _FAULTS.items() if faults[fault]]
-        if faults[Fault.ROW]:
-            causes.insert(0, self._no_such_row(faults[Fault.ROW] - 2))
-        if faults[Fault.CAPACITY]:
-            causes.insert(0, self._too_long("a request", faults[Fault.CAPACITY]))
-        error = CapacityError if faults[Fault.CAPACITY] or faults[Fault.ROW] or faults[Fault.SLOT] else InputError
-        raise error(f"{'; '.join(causes)}. What did not fit was treated as padding")
+    def check(self, wait: bool = True) -> None:
+        """Raises any fault that the device has reported for a plan of this SparseAttention, once.
+
+        With `wait`, it first waits for the device. Without, a step that is still running is left for a later call.
+        """
+        with current(self._device):
+            if wait and self._device.type == "cuda":
+                torch.cuda.synchronize()  # the step may have run on another stream
+            self._tokens.record.raise_reported()
 
     def _upload(self, name: str, value: _Input) -> _Input:
         if isinstance(value, Tensor):
-            return arguments.on_device(name, value, self._device)  # type: ignore[return-value]
+            # The planner would overwrite the plan's own positions, say, as it read them.
+            own = overlaps.share_storage(value, self._tokens.slots)
+            return value.clone() if own else arguments.on_device(name, value, self._device)  # type: ignore[return-value]
         return value
+
+    def _check_table_unmoved(self) -> None:
+        if self._table.data_ptr() != self._table_address:
+            raise InputError("table: it has moved to other memory since the plan was made. Make a new plan")
 
     def _check_fixed(self, batch: Batch) -> None:
         shape = self._tokens.shape
-        if batch._table is not self._tokens.table and _memory(batch._table) != _memory(self._tokens.table):
+        self._check_table_unmoved()
+        batch._check_sizes()
+        if _memory(batch._table) != _memory(self._tokens.table):
             raise InputError(
                 f"table: expected the plan's own, {arguments.describe(self._tokens.table)}, got other memory, "
                 f"{arguments.describe(batch._table)}. Write into the plan's table, or make a new plan"
@@ -156,11 +168,6 @@ class Plan:
                 longest, needed = request, prefixes[request] + reach
         if needed > self._tokens.shape.capacity:
             raise CapacityError(self._too_long(f"request {longest}", needed))
-
-    def _no_such_row(self, row: int) -> str:
-        if row < 0:
-            return "rows: a request's row is negative"
-        return f"rows: a request needs a table of at least {row + 1} rows, but it has {self._tokens.table.shape[0]}"
 
     def _too_long(self, who: str, needed: int) -> str:
         shape = self._tokens.shape

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,43 @@ from .errors import InputError
 
 _MOST_BYTES = 64 << 20  # far more than any config.json, and less than a file of weights
 _LARGEST = 1 << 24  # of any size or factor
+_TEXT_MODELS = ("text_config", "llm_config", "language_config")
+
+# Beside the sizes, these say which layers select, and how the model makes the queries and keys that it hands over.
+_INDEXER_KEYS = {
+    *("index_topk", "index_n_heads", "index_num_heads", "index_head_dim"),
+    *("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset", "dsa_layers"),
+    *("index_share_for_mtp_iteration", "indexer_rope_interleave", "index_rope_dim", "index_apply_hadamard"),
+    *("index_k_norm_type", "index_k_norm_eps", "index_k_norm_fp32", "index_bf16_head_gate"),
+}
+# Each is refused unless it is off.
+_FEATURES = {
+    "index_init_tokens": "forced picks",
+    "index_local_tokens": "forced picks",
+    "use_compressed_indexer": "pooled index keys",
+    "indexer_ssmax_scaling": "SSMax in the indexer",
+    "attn_logit_softcapping": "capped logits",
+    "attention_multiplier": "a scale of its own",
+    "query_pre_attn_scalar": "a scale of its own",
+    "softmax_scale": "a scale of its own",
+}
+_POOLING_PREFIXES = ("index_kpool", "compressed_indexer_")  # without effect, since pooling itself is refused
+
+_ROPE_TYPES = ("default", "yarn", "deepseek_yarn", "linear", "dynamic", "llama3", "longrope")
+_YARN_SWITCHES = ("apply_yarn_scaling", "apply_scale")
+# Those of the first line can bear on the scale. The others shape only the rotation, which the model applies.
+_ROPE_KEYS = {
+    *("rope_type", "type", "factor", "mscale_all_dim", "attention_factor", *_YARN_SWITCHES),
+    *("rope_theta", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "truncate"),
+    *("partial_rotary_factor", "extrapolation_factor", "attn_factor", "mrope_section", "mrope_interleaved"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+}
 
 
 def geometry(source: Any) -> dict[str, Any]:
     """The arguments of `Config` for the whole model."""
-    model = _settings(source)
-    if "index_topk" not in model and isinstance(model.get("text_config"), Mapping):
-        model = model["text_config"]
-    _refuse_other_indexers(model)
+    model = _text_model(_settings(source))
+    _refuse_other_layers(model)
     rope_dim = _count(model, "qk_rope_head_dim", least=0)
     return {
         "heads": _count(model, "num_attention_heads"),
@@ -61,14 +90,88 @@ def _read(path: Path) -> Mapping[str, Any]:
     return settings
 
 
-def _refuse_other_indexers(model: Mapping[str, Any]) -> None:
-    name = model.get("model_type") or "this model"
-    if str(name).startswith("deepseek_v4") or model.get("compress_ratios"):
+def _text_model(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's settings, with the indexer's among them. Each level on the way is checked."""
+    model = _with_dsa_config(settings)
+    _refuse_other_operators(model)
+    inner = next((key for key in _TEXT_MODELS if isinstance(model.get(key), Mapping)), None)
+    if inner and (model.get("index_topk") is None or "kv_lora_rank" not in model):
+        beside = {key: value for key, value in model.items() if key in _INDEXER_KEYS and value is not None}
+        return _text_model({"model_type": model.get("model_type"), **beside, **model[inner]})
+    if model.get("index_topk") is not None:
+        return model
+    for key, value in model.items():
+        if isinstance(value, Mapping) and value.keys() & {"index_topk", "dsa_config", *_TEXT_MODELS}:
+            raise InputError(f"{key}: an indexer is not looked for here. If this is the model, pass it as the source")
+    if given := sorted(key for key in _INDEXER_KEYS if model.get(key) is not None):
+        raise InputError(f"{_name(model)} has no indexer (no index_topk), though it sets {', '.join(given)}")
+    raise InputError(f"{_name(model)} has no indexer (no index_topk), so it does not use DeepSeek Sparse Attention")
+
+
+def _with_dsa_config(model: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Kimi keeps the indexer's settings in a block of their own, and has another name for its heads."""
+    block = _block(model, "dsa_config")
+    _refuse_unknown(block, (key for key in block if not _is_known(key)), "dsa_config.")
+    merged = dict(model)
+    for key, value in [*block.items(), ("index_n_heads", block.get("index_num_heads", model.get("index_num_heads")))]:
+        if value is not None:
+            if merged.get(key) not in (None, value):
+                raise InputError(f"{key}: given twice, as {merged[key]!r} and as {value!r}")
+            merged[key] = value
+    return merged
+
+
+def _refuse_other_operators(model: Mapping[str, Any]) -> None:
+    name = _name(model)
+    if name.startswith("deepseek_v4") or model.get("compress_ratios"):
         raise InputError(f"{name}: DeepSeek-V4's compressed attention is another operator, and is not implemented")
     if model.get("index_kpool") not in (None, 0, 1):
         raise InputError(f"{name}: pooled index keys (index_kpool={model['index_kpool']}) are not implemented")
-    if model.get("index_topk") is None:
-        raise InputError(f"{name} has no indexer (no index_topk), so it does not use DeepSeek Sparse Attention")
+    if asked := [f"{key} asks for {feature}" for key, feature in _FEATURES.items() if model.get(key)]:
+        raise InputError(f"{name}: not implemented: {'; '.join(asked)}")
+    of_indexer = (key for key in model if str(key).startswith("index_") or "indexer" in str(key))
+    _refuse_unknown(model, (key for key in of_indexer if not _is_known(key)))
+
+
+def _refuse_other_layers(model: Mapping[str, Any]) -> None:
+    """One `Config` must describe every layer that selects."""
+    name = _name(model)
+    for key, without_rope in (("no_rope_layers", 0), ("nope_layer_flags", 1)):
+        if model.get("qk_rope_head_dim") and without_rope in _list(model, key):
+            raise InputError(f"{name}: {key} leaves some layers without RoPE, so no one Config describes them all")
+    windowed = model.get("sliding_window") and model.get("use_sliding_window") is not False
+    if windowed and "sliding_attention" not in _list(model, "layer_types"):
+        raise InputError(f"{name}: not implemented: sliding_window asks for a window in the layers that select")
+
+
+def _is_known(key: object) -> bool:
+    return key in _INDEXER_KEYS or key in _FEATURES or str(key).startswith(_POOLING_PREFIXES)
+
+
+def _refuse_unknown(block: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> None:
+    if names := [f"{prefix}{key}" for key in keys if block[key] is not None]:
+        raise InputError(
+            f"{', '.join(names)}: unknown, and may change what attention computes. "
+            "If it does not, pass the config as a dict without it"
+        )
+
+
+def _name(model: Mapping[str, Any]) -> str:
+    return str(model.get("model_type") or "this model")
+
+
+def _block(model: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    block = model.get(key) or {}
+    if not isinstance(block, Mapping):
+        raise InputError(f"{key}: expected an object, got {arguments.describe(block)}")
+    return block
+
+
+def _list(model: Mapping[str, Any], key: str) -> list[Any]:
+    values = model.get(key) or []
+    if not isinstance(values, list | tuple):
+        raise InputError(f"{key}: expected a list, got {arguments.describe(values)}")
+    return list(values)
 
 
 def _count(model: Mapping[str, Any], key: str, least: int = 1) -> int:
@@ -79,12 +182,21 @@ def _count(model: Mapping[str, Any], key: str, least: int = 1) -> int:
     return arguments.integer(key, number, least, _LARGEST)
 
 
+def _rope(model: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    rope = _block(model, key)
+    if "indexed_attention" in rope:  # a block for each kind of layer
+        rope = _block(rope, "indexed_attention")
+    _refuse_unknown(rope, (field for field in rope if field not in _ROPE_KEYS), f"{key}.")
+    for field in ("rope_type", "type"):
+        if rope.get(field) is not None:
+            arguments.one_of(f"{key}.{field}", rope[field], _ROPE_TYPES)
+    return rope
+
+
 def _yarn_gain(model: Mapping[str, Any]) -> float:
     """YaRN's factor on queries and on keys. As in transformers, the older spelling wins where both are set."""
-    key = "rope_scaling" if model.get("rope_scaling") else "rope_parameters"
-    rope = model.get(key) or {}
-    if not isinstance(rope, Mapping):
-        raise InputError(f"{key}: expected an object, got {arguments.describe(rope)}")
+    older, newer = _rope(model, "rope_scaling"), _rope(model, "rope_parameters")
+    key, rope = ("rope_scaling", older) if older else ("rope_parameters", newer)
     kind = rope.get("rope_type") or rope.get("type")
     if kind == "default" or not rope.get("mscale_all_dim"):
         return 1.0
@@ -96,4 +208,12 @@ def _yarn_gain(model: Mapping[str, Any]) -> float:
             raise InputError(
                 f"{key}.{field}: expected a positive number up to {_LARGEST}, got {arguments.describe(value)}"
             )
-    return 1.0 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1.0))
+    gain = 1.0 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1.0))
+    disputed = [field for field in _YARN_SWITCHES if rope.get(field, True) is not True]
+    disputed += ["attention_factor"] if rope.get("attention_factor") is not None else []
+    if disputed and gain != 1:
+        raise InputError(
+            f"{key}.{disputed[0]}: engines disagree on whether it cancels mscale_all_dim, which multiplies the scale "
+            f"by {gain**2:.6g}. Pass the config as a dict without one of the two, or give Config your model's scale"
+        )
+    return gain

@@ -102,17 +102,27 @@ def layer(store: Repeat | None, select: Repeat | None, attend: Repeat | None) ->
 
 def _key(what: object, plan: Plan, cache: Cache, *tensors: Any) -> object:
     try:
-        return what, plan._form, plan._batch.num_tokens, cache._form, *map(_form, tensors)
+        plan._check_table_unmoved()
+        cache._check_unmoved()
+        # Each storage's first address. A tensor in a storage that has been seen is described by its distance from that.
+        starts: dict[object, int] = {
+            view.untyped_storage(): view.data_ptr() for view in (cache._latent, cache._index) if view is not None
+        }
+        starts[plan._table.untyped_storage()] = plan._table_address
+        return what, plan._form, plan._batch.num_tokens, cache._form, *(_form(each, starts) for each in tensors)
     except (AttributeError, RuntimeError, TypeError):
         return None  # the ordinary path names the bad argument
 
 
-def _form(value: Any) -> object:
+def _form(value: Any, starts: dict[object, int]) -> object:
     if value is None:
         return None
     if isinstance(value, (tuple, list)):
-        return tuple(map(_form, value))
-    return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
+        return tuple(_form(each, starts) for each in value)
+    start, storage = value.data_ptr(), value.untyped_storage()
+    shared = (list(starts).index(storage), start - starts[storage]) if storage in starts else None
+    starts.setdefault(storage, start)
+    return value.shape, value.stride(), value.dtype, value.device, start % 16, shared
 
 
 def _row_bytes(nope: Tensor | None) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .cache import Cache
 from .config import Config
 from .errors import InputError
+from .faults import FaultRecord
 from .ops import AcceptCall, AttendCall, CommitCall, Kernel, PlanCall, Problem, ScoreCall, StoreCall, TopkCall
 from .reference import formats, provider
 from .target import Target
@@ -102,7 +103,7 @@ class _Step:
         table, limits = torch.stack(orders).to(device, torch.int32), (requests, self.count)
         schedule = Schedule.fit(config, width * page, *limits, _WORKSPACE_BYTES, False)
         shape = Shape(*limits, page, width * page, table.dtype, trees, config.topk, _WORKSPACE_BYTES, schedule)
-        self.tokens = Tokens.allocate(shape, table)
+        self.tokens = Tokens.allocate(shape, table, FaultRecord(device))
         prefixes = torch.tensor([config.topk + 301, config.topk // 3, -1], dtype=torch.int32, device=device)
         parents = torch.tensor([_PARENTS] * requests, dtype=torch.int32, device=device) if trees else None
         self.planning = PlanCall(self.tokens, prefixes, new, 0, parents, 0, self.count, False)
@@ -172,7 +173,7 @@ def _same_cache(step: _Step, kernel: Kernel, operation: str, call: StoreCall | C
 
 
 def _plan(step: _Step, kernel: Kernel) -> None:
-    tokens = Tokens.allocate(step.tokens.shape, step.tokens.table)
+    tokens = Tokens.allocate(step.tokens.shape, step.tokens.table, step.tokens.record)
     kernel.run(step.planning._replace(tokens=tokens))
     for name, expected in vars(step.tokens).items():
         if isinstance(expected, Tensor) and name != "request_stops":
@@ -267,7 +268,7 @@ def _accept(step: _Step, kernel: Kernel) -> None:
     greedy: tuple[Any, ...] = 0.0, 0, 1.0, None, None
     for sampling in (mixed, greedy):
         tokens, counts, path = (step.unwritten(*shape).long() for shape in (drafts.shape, (_REQUESTS,), drafts.shape))
-        call = AcceptCall._make((drafts, logits, *planned, *sampling, None, len(_PARENTS), tokens, counts, path))
+        call = AcceptCall._make((drafts, logits, *planned, *sampling, None, len(_PARENTS), tokens, counts, path, None))
         _same_outputs(step, kernel, "accept", call, "tokens", "counts", "path")
 
 

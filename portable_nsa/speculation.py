@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import arguments, dispatch, target
+from . import arguments, commits, dispatch, target
 from .arguments import Integers
 from .batch import tree_parents
 from .errors import InputError
+from .faults import capturing
 from .ops import AcceptCall, Problem
 from .plan import Plan, current
 
@@ -96,14 +97,18 @@ def accept(
             coins = torch.rand((requests, nodes), dtype=torch.float32, device=device, generator=generator)
 
         # One buffer, so that one collective carries the whole verdict.
-        verdict = torch.empty(requests * (2 * nodes + 1), dtype=drafts.dtype, device=device)
-        tokens, path, counts = verdict.split_with_sizes([requests * nodes, requests * nodes, requests])
-        result = Accepted(tokens.view(requests, nodes), counts, path.view(requests, nodes))
+        with torch.inference_mode(False):  # so that `commit` can tell whether the caller has refilled it
+            verdict = torch.empty(requests * (2 * nodes + 1), dtype=drafts.dtype, device=device)
+            tokens, path, counts = verdict.split_with_sizes([requests * nodes, requests * nodes, requests])
+            result = Accepted(tokens.view(requests, nodes), counts, path.view(requests, nodes))
         if requests:
             sampling = temperature, top_k, top_p, probs, coins
-            kernel.run(AcceptCall(drafts, _with_whole_rows(logits), tree, slots, *sampling, stops, max_new, *result))
+            inputs = drafts, _with_whole_rows(logits), tree, slots, *sampling, stops, max_new
+            kernel.run(AcceptCall(*inputs, *result, None if plan is None else plan._tokens))
             if group is not None:
                 torch.distributed.broadcast(verdict, group=group, group_src=0)
+        if tree is not None and not capturing(device):
+            commits.note_verdict(result.path, planned=plan is not None)
         return result
 
 

@@ -1,30 +1,18 @@
 """The per-token facts that the planner writes and every kernel reads."""
 
 import dataclasses
-import enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .config import Config
+from .faults import FaultRecord
 
-# 2^20 of context, and room for the drafts that `table_width` adds past it.
-MAX_POSITIONS = (1 << 20) + 1024
 SCORE_TILE = 128  # keys in one unit of scoring work
 MAX_GROUP = 8
 MAX_GROUP_HEADS = 256  # a group's index heads are one side of one matrix product
 NO_TOKEN = 1 << 30
-
-
-class Fault(enum.IntEnum):
-    """The entries of `Tokens.faults`. Kernels only raise them; `Plan.check` reports and clears them."""
-
-    CAPACITY = 0  # the most positions that a request needed and did not have
-    ROW = 1  # 2 more than the highest row outside the table, a negative row counting as -1
-    SLOT = 2  # the others are 1 once seen
-    NEW_LENS = 3
-    PARENTS = 4
 
 
 class Schedule(NamedTuple):
@@ -35,6 +23,7 @@ class Schedule(NamedTuple):
     through the step, so kernels share them out evenly whatever the lengths. Scores are packed by those live lengths: a
     *pass* takes the groups whose first tile is in `[pass * pass_tiles, (pass + 1) * pass_tiles)`. A call launches
     enough passes for its rows at the longest contexts that the table allows, and those without work return at once.
+    With room for less than two rows of scores, `pass_tiles` is 0, and pass `t` takes token `t` alone.
     """
 
     group: int
@@ -46,7 +35,7 @@ class Schedule(NamedTuple):
     def fit(
         cls, config: Config, capacity: int, max_requests: int, max_tokens: int, workspace_bytes: int, invariant: bool
     ) -> "Schedule":
-        """The schedule for these limits. `scratch` exceeds the workspace only where that cannot hold one row."""
+        """The schedule for these limits. `scratch` is at least one row of whole tiles."""
         requests = max(1, min(max_requests, max_tokens))
         row_tiles = tiles_in_row(capacity)
         room = workspace_bytes // (4 * SCORE_TILE)
@@ -57,7 +46,9 @@ class Schedule(NamedTuple):
         most_tiles = _most_groups(max_requests, max_tokens, group) * row_tiles
         if most_tiles * group <= room:
             return cls(group, most_tiles + 1, 1, most_tiles * group * SCORE_TILE)
-        pass_tiles = max(1, room // group - row_tiles + 1)
+        if room < 2 * row_tiles:
+            return cls(1, 0, max(1, max_tokens), row_tiles * SCORE_TILE)
+        pass_tiles = room // group - row_tiles + 1
         return cls(group, pass_tiles, most_tiles // pass_tiles + 1, (pass_tiles - 1 + row_tiles) * group * SCORE_TILE)
 
 
@@ -79,6 +70,8 @@ class Shape(NamedTuple):
         group, pass_tiles, passes, _ = self.schedule
         if tokens >= self.max_tokens:
             return passes
+        if not pass_tiles:
+            return max(1, tokens)
         return _most_groups(self.max_requests, tokens, group) * tiles_in_row(self.capacity) // pass_tiles + 1
 
 
@@ -118,13 +111,18 @@ class Tokens:
     pass_tokens: Tensor  # [passes + 1]: each pass's first token, or NO_TOKEN
     pass_starts: Tensor  # [passes + 1]: each pass's first tile, or the step's total
     request_stops: Tensor  # int64 [max_requests], the planner's own: the running sum of new_lens
-    faults: Tensor  # [len(Fault)]
+    record: FaultRecord
+
+    @property
+    def faults(self) -> Tensor:
+        """int64 [len(Fault)], in host memory that the device can write. It takes plain stores, and no atomics."""
+        return self.record.words
 
     @classmethod
-    def allocate(cls, shape: Shape, table: Tensor) -> "Tokens":
+    def allocate(cls, shape: Shape, table: Tensor, record: FaultRecord) -> "Tokens":
         tokens, bounds = shape.max_tokens, shape.schedule.passes + 1
         sizes = {field.name: tokens for field in dataclasses.fields(cls) if field.type is Tensor}
-        sizes.update(pass_tokens=bounds, pass_starts=bounds, faults=len(Fault))
+        sizes.update(pass_tokens=bounds, pass_starts=bounds)
         sizes.update(ancestors=2 * tokens, request_stops=2 * shape.max_requests)
         del sizes["table"]
         # One allocation, with every array on a 16-byte boundary and never at a null address.
@@ -134,4 +132,4 @@ class Tokens:
             arrays = {name: part[:size] for (name, size), part in zip(sizes.items(), parts, strict=True)}
             for name in ("ancestors", "request_stops"):
                 arrays[name] = arrays[name].view(torch.int64)
-        return cls(shape, table, **arrays)
+        return cls(shape, table, **arrays, record=record)

@@ -100,7 +100,7 @@ def test_logits_that_are_not_finite(device, kernels, temperature):
     for top_p in (None, 0.5):
         options = {"temperature": temperature, "top_p": top_p, "uniforms": [[0.9, 0.0]] * 5}
         result = nsa.accept([[0, 1]] * 5, logits, kernels=kernels, **options)
-        assert result.tokens.tolist() == [[0, -1], [0, -1], [1, 1], [2, -1], [2, -1]]
+        assert result.tokens.tolist() == [[-1, -1], [-1, -1], [1, 1], [2, -1], [2, -1]]
 
 
 def test_a_stop_token_that_was_drawn_or_accepted_ends_the_result(device, kernels):

@@ -42,7 +42,7 @@ def draw_scene(draw, subject):
         page_size=draw(st.sampled_from([64, 1, 48])),
         table_dtype=draw(st.sampled_from([torch.int32, torch.int64])),
         batch_invariant=draw(st.booleans()),
-        workspace_bytes=draw(st.sampled_from([256 << 20, 40 << 10, 12 << 10, 1])),
+        workspace_bytes=draw(st.sampled_from([256 << 20, 40 << 10, 12 << 10, 5 << 10, 4 * CAPACITY])),
     )
     return Scene(subject, setup, Step([0] * ROWS, CAPACITY))
 

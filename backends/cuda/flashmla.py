@@ -189,12 +189,13 @@ def _gather_inputs(
     local, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     token = first + local
     length = tl.where(visibility.is_live(tl.load(slots + token), cache_slots), tl.load(visible + token), 0)
-    table_row = table + tl.load(table_rows + token).to(tl.int64) * table_stride
+    request_row = tl.load(table_rows + token)
+    table_row = table + request_row.to(tl.int64) * table_stride
     for start in range(part * 256, width, parts * 256):
         column = start + tl.arange(0, 256)
         pick = tl.load(picks + local * picks_stride + column, column < given, -1)
         slot = visibility.locate_picks(
-            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults
+            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults, request_row
         )
         row = slot // cache_page * page_step + slot % cache_page * row_step
         tl.store(rows_out + local * width + column, tl.where(slot < 0, -1, row), column < width)

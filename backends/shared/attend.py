@@ -102,14 +102,15 @@ def _list_slots(
     local = tl.program_id(0).to(tl.int64)
     token, count = first + local, 0
     length = tl.where(visibility.is_live(tl.load(slots + token), cache_slots), tl.load(visible + token), 0)
-    table_row = table + tl.load(table_rows + token).to(tl.int64) * table_stride
+    request_row = tl.load(table_rows + token)
+    table_row = table + request_row.to(tl.int64) * table_stride
     if out is not None:
         out += tl.load(starts + local)
     for start in range(0, width, _BLOCK):
         column = start + tl.arange(0, _BLOCK)
         pick = tl.load(picks + local * pick_stride + column, column < width, -1)
         slot = visibility.locate_picks(
-            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults
+            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults, request_row
         )
         found = (slot >= 0).to(tl.int32)
         if out is not None:

@@ -93,7 +93,7 @@ def _hide(
         position = start + tl.arange(0, 1024) * PAGE
         lost = (position < length) & (visibility.locate(table_row, position, position < length, PAGE, cache_slots) < 0)
         if tl.max(lost.to(tl.int32)) > 0:
-            visibility.raise_fault(faults, visibility.SLOT_FAULT, lost)
+            visibility.raise_fault(faults, visibility.SLOT_FAULT, lost, tl.load(table_rows + token))
             for offset in range(PAGE):
                 tl.store(row + position + offset, float("-inf"), lost)
     if TREES:

@@ -86,7 +86,8 @@ class Pool:
         if self.setup.hadamard:
             # The cases' values lie on a grid, so these sums are exact in fp32 in any order.
             sums = keys.double() @ _sylvester(keys.shape[1]).to(keys.device)
-            keys = (sums.float() * keys.shape[1] ** -0.5).to(keys.dtype)
+            rotated = sums.float() * keys.shape[1] ** -0.5
+            keys = torch.where(rotated.to(keys.dtype).isfinite(), rotated.to(keys.dtype).float(), rotated)
         codes, scales = self._quantise(keys, free_scales)
         return torch.cat([_bytes(codes), _bytes(scales)], dim=1)
 

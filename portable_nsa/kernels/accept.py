@@ -69,6 +69,7 @@ def accept(call: AcceptCall, tuning: Tuning = TUNING) -> None:
         call.counts,
         call.path,
         endings,
+        *((None, None) if call.plan is None else (call.plan.rows, call.plan.faults)),
         CHUNKS=padded(chunks, _LEAST_CHUNKS),
         num_warps=1,
     )

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 
 from ..batch import MAX_TREE_NODES
+from ..faults import Fault
 from .accept_rows import INF, NOWHERE, ROWS, load_chunks, load_logits, locate_row, row_mass, setting, was_stored, weight
 from .launch import launchable
+from .visibility import raise_fault
 
 PROBS = "probs", "probs_request_stride", "probs_node_stride"
 SIBLINGS = tl.constexpr(MAX_TREE_NODES)
@@ -13,6 +15,7 @@ STOP_TILE = tl.constexpr(32)
 # An *ending* tells the draw about a walk: its last node (-1 if nothing is to be drawn), how many children that
 # rejected, and then their tokens.
 ENDING = tl.constexpr(2 + MAX_TREE_NODES)
+_LOGITS_FAULT = tl.constexpr(Fault.LOGITS.value)
 BELOW_ONE = tl.constexpr(1 - 2**-24)
 
 
@@ -40,8 +43,10 @@ def _is_stop(
 def _greedy(
     maxima: tl.tensor, leaders: tl.tensor, row: tl.tensor, chunks: tl.tensor, CHUNKS: tl.constexpr
 ) -> tl.tensor:
+    """The row's best token, or -1 if it has nothing but NaN and -inf."""
     tops, tokens = load_chunks(maxima, row, chunks, -INF, CHUNKS), load_chunks(leaders, row, chunks, NOWHERE, CHUNKS)
-    return tl.min(tl.where(tops == tl.max(tops), tokens, NOWHERE))
+    top = tl.max(tops)
+    return tl.where(top > -INF, tl.min(tl.where(tops == top, tokens, NOWHERE)), -1)
 
 
 @triton.jit
@@ -92,6 +97,8 @@ def walk(
     counts: tl.tensor,
     path: tl.tensor,
     endings: tl.tensor,
+    table_rows: tl.tensor,
+    faults: tl.tensor,
     CHUNKS: tl.constexpr,
 ) -> None:
     """One program per request: the whole result. A sampled request's last token is provisional until `draw`.
@@ -140,6 +147,10 @@ def walk(
                     top, cutoff, left = _target(maxima, sums, cuts, root + at, chunks, scale, CHUNKS)
                     rejected, rejections = tl.full((SIBLINGS,), -1, tl.int32), tl.zeros((), tl.int32)
 
+    if faults is not None:
+        barren = going & (last < 0)
+        raise_fault(faults, _LOGITS_FAULT, barren, tl.load(table_rows + root, barren, 0))
+    going &= last >= 0
     if going:
         tl.store(tokens + root + count, last)
         tl.store(path + root + count, at)

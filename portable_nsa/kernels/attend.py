@@ -161,7 +161,8 @@ def _attend(
     given = token < limit
     live = is_live(tl.load(slots + token, given, -1), cache_slots)
     seen = tl.where(live, tl.load(visible + token, given, 0), 0)
-    table_row = table + tl.load(rows + token, given, 0).to(tl.int64) * table_stride
+    row = tl.load(rows + token, given, 0)
+    table_row = table + row.to(tl.int64) * table_stride
 
     # Every head block of a token writes the same slots here, and reads them only after its own writes.
     found += (token * splits + part) * (split // KEYS) * KEYS
@@ -170,7 +171,7 @@ def _attend(
         place = first + tl.arange(0, _PICKS)
         column = part * split + place
         pick = tl.load(picks + token * pick_stride + column, (place < split) & (column < width), -1)
-        located = locate_picks(pick, token, seen, prefixes, ancestors, table_row, table_page, cache_slots, faults)
+        located = locate_picks(pick, token, seen, prefixes, ancestors, table_row, table_page, cache_slots, faults, row)
         tl.store(found + place, located, place < split)
         count = tl.maximum(count, tl.max(tl.where(located >= 0, place + 1, 0), 0))
 
@@ -233,7 +234,8 @@ def _attend(
         starts = parts + entry * DIM
     for tile in tl.static_range(TILES):
         dims = tile * TILE + tl.arange(0, TILE)[:, None]
-        tl.store(starts[None, :] + dims, sums[tile] * share[None, :], (head < heads)[None, :] & (dims < DIM))
+        values = fp8.narrowed(sums[tile] * share[None, :], starts.dtype.element_ty)
+        tl.store(starts[None, :] + dims, values, (head < heads)[None, :] & (dims < DIM))
 
 
 @triton.jit

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from ..cache import SHUFFLE_TILE
-from ..reference.formats import AMAX_FLOOR
+from ..reference.formats import AMAX_FLOOR, FP16_MAX, FP16_SLACK
 
 _AMAX_FLOOR = tl.constexpr(AMAX_FLOOR)
+_FP16_MAX, _FP16_SLACK = tl.constexpr(FP16_MAX), tl.constexpr(FP16_SLACK)
 _SHUFFLE = tl.constexpr(SHUFFLE_TILE)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
@@ -63,6 +64,14 @@ def decode(codes: tl.tensor, FNUZ: tl.constexpr, NATIVE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Attention's fp32 output as `dtype`. Quantising rounds fp16's largest values up to 2^16, which is past them."""
+    if dtype == tl.float16:
+        values = tl.where(tl.abs(values) < _FP16_SLACK, tl.clamp(values, -_FP16_MAX, _FP16_MAX), values)
+    return values.to(dtype)
+
+
+@triton.jit
 def _butterflies(values: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     pairs = tl.reshape(values, (values.shape[0], values.shape[1] // (2 * STRIDE), 2, STRIDE))
     # A wrapping sum less one term is the other term: an exchange that needs no change of layout.
@@ -80,7 +89,9 @@ def quantise_index(rows: tl.tensor, HADAMARD: tl.constexpr, FNUZ: tl.constexpr) 
         for step in tl.static_range(16):
             if (1 << step) < rows.shape[1]:
                 values = _butterflies(values, 1 << step)
-        values = (values * rows.shape[1] ** -0.5).to(rows.dtype).to(tl.float32)
+        values *= rows.shape[1] ** -0.5
+        rounded = values.to(rows.dtype).to(tl.float32)
+        values = tl.where(tl.abs(rounded) == float("inf"), values, rounded) if rows.dtype == tl.float16 else rounded
     return quantise(values, FNUZ)
 
 

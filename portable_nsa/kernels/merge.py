@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ops import AttendCall
+from . import fp8
 from .launch import launchable, padded
 
 MAX_SPLITS = 32
@@ -75,4 +76,5 @@ def _merge(
         weights = tl.exp2(tl.load(part_sums + entry * splits + part, part < count, -float("inf")) - peak)
         sums += weights * tl.load(parts + (entry * splits + part) * DIM + dims, (part < count) & (dims < DIM), 0.0)
     share = tl.where(total == 0, 0.0, 1 / total) * finish(peak + tl.log2(total), lse, sink, token, head, heads)
-    tl.store(out + token * token_stride + head * head_stride + dims, tl.sum(sums, 0) * share, dims < DIM)
+    values = fp8.narrowed(tl.sum(sums, 0) * share, out.dtype.element_ty)
+    tl.store(out + token * token_stride + head * head_stride + dims, values, dims < DIM)

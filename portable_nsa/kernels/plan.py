@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..cache import MAX_SLOTS
+from ..faults import Fault
 from ..ops import PlanCall
-from ..tokens import NO_TOKEN, SCORE_TILE, Fault
+from ..tokens import NO_TOKEN, SCORE_TILE
 from .launch import launchable
 from .settings import Settings
 from .visibility import SLOT_FAULT, locate, raise_fault
@@ -117,7 +118,7 @@ def _plan(
         total = _sum_lengths(new_lens, new_stride_or_len, requests, request_stops, faults, BLOCK)
     tl.store(faults + _NEW_LENS_FAULT, 1, (ends_early == 0) & (total > skipped + num_tokens))
 
-    tiles_before = 0
+    tiles_before, stray, too_long = 0, tl.zeros((), tl.int64), tl.zeros((), tl.int64)
     for first in range(0, max_tokens, BLOCK):
         token = first + tl.arange(0, BLOCK)
         index = token.to(tl.int64) + skipped
@@ -139,19 +140,19 @@ def _plan(
         place = prefix + node
 
         has_row = (prefix >= 0) & (row >= 0) & (row < table_rows)
-        stray = tl.where((prefix >= 0) & ~has_row, tl.minimum(tl.maximum(row, -1), _NO_TOKEN).to(tl.int32) + 2, 0)
-        tl.atomic_max(faults + _ROW_FAULT, tl.max(stray, 0), sem="relaxed")
         fits = has_row & (place < capacity)
-        needed = tl.minimum(place, _NO_TOKEN) + 1
-        tl.atomic_max(faults + _CAPACITY_FAULT + tl.zeros_like(token), needed, has_row & ~fits, sem="relaxed")
+        if tl.max(((prefix >= 0) & ~fits).to(tl.int32), 0) > 0:
+            rows_needed = tl.minimum(tl.maximum(row, -1), _NO_TOKEN) + 1
+            stray = _worst_fault(stray, (prefix >= 0) & ~has_row, request, rows_needed)
+            too_long = _worst_fault(too_long, has_row & ~fits, row, tl.minimum(place, _NO_TOKEN) + 1)
         if trees is None:
             depth, parent, lineage = node, node - 1, tl.zeros_like(index)
         else:
             depth, parent, lineage, rooted = _climb(trees + request * tree_stride, node_stride, node, fits)
-            raise_fault(faults, _PARENTS_FAULT, fits & ~rooted)
+            raise_fault(faults, _PARENTS_FAULT, fits & ~rooted, row)
             fits &= rooted
         slot = locate(table + row * table_stride, place, fits, page_size, _MAX_SLOTS)
-        raise_fault(faults, SLOT_FAULT, fits & (slot < 0))
+        raise_fault(faults, SLOT_FAULT, fits & (slot < 0), row)
 
         kept, exists = slot >= 0, token < max_tokens
         tl.store(slots + token, slot, exists)
@@ -173,11 +174,19 @@ def _plan(
         tl.store(group_sizes + token, tl.where(leads, size, 0), exists)
         tl.store(tile_starts + token, stops - tiles, exists)
         tl.store(tile_stops + token, stops, exists)
-        offset = (stops - tiles) % pass_tiles * group + member * tiles
+        offset = (stops - tiles) % tl.maximum(pass_tiles, 1) * group + member * tiles
         tl.store(score_offsets + token, tl.where(works, offset, 0), exists)
 
+    tl.store(faults + _ROW_FAULT, stray, stray > 0)
+    tl.store(faults + _CAPACITY_FAULT, too_long, too_long > 0)
     tl.debug_barrier()
     _find_passes(tile_starts, max_tokens, tiles_before, pass_tiles, passes, pass_tokens, pass_starts, BLOCK)
+
+
+@triton.jit
+def _worst_fault(worst: tl.tensor, where: tl.tensor, who: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """The largest `faults.word(who, size)` so far, which names the size that would do for all."""
+    return tl.maximum(worst, tl.max(tl.where(where, (size.to(tl.int64) << 32) + who + 2, 0), 0))
 
 
 @triton.jit
@@ -189,7 +198,7 @@ def _sum_lengths(
     for first in range(0, count, BLOCK):
         request = first + tl.arange(0, BLOCK)
         length = tl.load(lengths + request.to(tl.int64) * stride, request < count, 0).to(tl.int64)
-        raise_fault(faults, _NEW_LENS_FAULT, length < 0)
+        raise_fault(faults, _NEW_LENS_FAULT, length < 0, request)
         sums = total + tl.cumsum(tl.minimum(tl.maximum(length, 0), _NO_TOKEN), 0)
         tl.store(stops + request, sums, request < count)
         total = tl.max(sums, 0)
@@ -245,6 +254,7 @@ def _find_passes(
         index = first + tl.arange(0, BLOCK)
         bound = index.to(tl.int64) * pass_tiles
         token = tl.where(bound > tiles, tokens, _count_below(tile_starts, searched, bound))
+        token = tl.where(pass_tiles == 0, index, token)
         start = tl.load(tile_starts + token, token < tokens, 0)
         tl.store(pass_tokens + index, tl.where(token < tokens, token, _NO_TOKEN), index <= passes)
         tl.store(pass_starts + index, tl.where(token < tokens, start, tiles), index <= passes)

@@ -39,8 +39,6 @@ def objections(settings: Settings, problem: Problem) -> list[str]:
     held = columns * _key_bytes(settings, layout, config.index_dim)
     if target.vendor != "cpu" and held > target.shared_memory:
         found.append(f"needs {held >> 10} KiB of shared memory for these queries, not {target.shared_memory >> 10}")
-    if (needed := 4 * shape.schedule.scratch) > shape.workspace_bytes:
-        found.append(f"needs workspace_bytes of {needed} for a table this wide, not {shape.workspace_bytes}")
     return found
 
 
@@ -199,7 +197,7 @@ def _score(
             if ancestors is not None:
                 shown &= on_branch(position[:, None], prefix[None, :], lineage[None, :])
             tl.store(outputs[None, :] + position[:, None], tl.where(shown, sums, -float("inf")), scored[None, :])
-        raise_fault(faults, SLOT_FAULT, lost)
+        raise_fault(faults, SLOT_FAULT, lost, tl.load(rows + leader))
         tile = stop_tile
 
 

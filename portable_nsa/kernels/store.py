@@ -20,6 +20,7 @@ def store(settings: Settings, call: StoreCall) -> None:
     index = None if call.index_k is None else cache._index
     _store[(blocks(call.limit, settings.store_tokens), 2)](
         call.tokens.slots,
+        call.tokens.rows,
         call.tokens.faults,
         call.limit,
         cache.num_slots,
@@ -55,6 +56,7 @@ def store(settings: Settings, call: StoreCall) -> None:
 )
 def _store(
     slots: tl.tensor,
+    table_rows: tl.tensor,
     faults: tl.tensor,
     limit: tl.int32,
     cache_slots: tl.int32,
@@ -106,7 +108,8 @@ def _store(
                 _write(row, _unscaled(values, LATENT_FORMAT, FNUZ), live, LATENT_DIM)
                 if ROPE_DIM > 0:
                     _write(row + LATENT_DIM, _unscaled(rotary, LATENT_FORMAT, FNUZ), live, ROPE_DIM)
-        raise_fault(faults, SLOT_FAULT, slot >= cache_slots)
+        outside = slot >= cache_slots
+        raise_fault(faults, SLOT_FAULT, outside, tl.load(table_rows + token, outside, 0))
     elif index is not None:
         key = _read(keys + token * key_stride, given, INDEX_DIM, INDEX_WIDTH)
         base = index + page * index_page_stride

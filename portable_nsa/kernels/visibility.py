@@ -3,14 +3,15 @@
 import triton
 import triton.language as tl
 
-from ..tokens import Fault
+from ..faults import Fault
 
 SLOT_FAULT = tl.constexpr(Fault.SLOT.value)
 
 
 @triton.jit
-def raise_fault(faults: tl.tensor, FAULT: tl.constexpr, where: tl.tensor) -> None:
-    tl.store(faults + FAULT + tl.zeros(where.shape, tl.int32), 1, where)
+def raise_fault(faults: tl.tensor, FAULT: tl.constexpr, where: tl.tensor, who: tl.tensor) -> None:
+    """Stores `faults.word(who)` where it holds. If several do, any one stands."""
+    tl.store(faults + FAULT + tl.zeros(where.shape, tl.int32), who + 2, where)
 
 
 @triton.jit
@@ -46,11 +47,12 @@ def locate_picks(
     page_size: tl.tensor,
     cache_slots: tl.tensor,
     faults: tl.tensor,
+    row: tl.tensor,
 ) -> tl.tensor:
     """The slots of the picks that a token sees, and -1 for the others. `ancestors` is None unless it is in a tree."""
     wanted = (pick >= 0) & (pick < length)
     if ancestors is not None:
         wanted &= on_branch(pick, tl.load(prefixes + token), tl.load(ancestors + token))
     slot = locate(table_row, pick, wanted, page_size, cache_slots)
-    raise_fault(faults, SLOT_FAULT, wanted & (slot < 0))
+    raise_fault(faults, SLOT_FAULT, wanted & (slot < 0), row)
     return slot

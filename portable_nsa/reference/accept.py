@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..faults import Fault
 from ..ops import AcceptCall
+from .visibility import raise_fault
 
 _MOST_PROBABILITIES = 1 << 21  # held at once
 
@@ -25,12 +27,12 @@ def accept(call: AcceptCall) -> None:
 
 
 def distribution(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """fp64 [n, V]: what the target samples from, for `logits` [n, V] and settings [n]."""
+    """fp64 [n, V]: what the target samples from, for `logits` [n, V] and settings [n]. All 0 if it has nothing."""
     logits = logits.double().masked_fill(logits.isnan(), -torch.inf)
     top, best = logits.max(1, keepdim=True)
     temperature, top_k, top_p = temperature[:, None], top_k[:, None], top_p[:, None]
     sampled = (temperature > 0) & (top_k != 1) & (top > -torch.inf)
-    greedy = torch.zeros_like(logits).scatter_(1, best, 1.0)
+    greedy = torch.zeros_like(logits).scatter_(1, best, (top > -torch.inf).double())
     if not sampled.any():
         return greedy
     weights = ((logits - top) / temperature).exp().nan_to_num(0.0).masked_fill(logits == top, 1.0)
@@ -73,7 +75,7 @@ def _walk(call: AcceptCall, request: Tensor, parents: Tensor, offered: Tensor) -
         p[moved] = distribution(call.logits[request[moved], node], temperature[moved], top_k[moved], top_p[moved])
     cdf = p.cumsum(1)
     last = ((cdf > uniforms[:, :1] * cdf[:, -1:]) & (p > 0)).byte().argmax(1)
-    call.tokens[request, depth] = last.to(call.tokens.dtype)
+    call.tokens[request, depth] = torch.where(p.any(1), last, -1).to(call.tokens.dtype)
 
 
 def _residual(p: Tensor, q: Tensor, token: Tensor) -> Tensor:
@@ -81,7 +83,8 @@ def _residual(p: Tensor, q: Tensor, token: Tensor) -> Tensor:
     total = rest.sum(1, keepdim=True)
     # Only a q that was rounded up can leave nothing. Then it is as good as p, and its token stands if p allows it.
     stand_in = torch.where(p.gather(1, token) > 0, token, p.argmax(1, keepdim=True))
-    return torch.where(total > 0, rest / total, torch.zeros_like(p).scatter_(1, stand_in, 1.0))
+    certain = torch.zeros_like(p).scatter_(1, stand_in, p.any(1, keepdim=True).double())
+    return torch.where(total > 0, rest / total, certain)
 
 
 def _cut(call: AcceptCall, real: Tensor) -> None:
@@ -92,6 +95,10 @@ def _cut(call: AcceptCall, real: Tensor) -> None:
     if call.stop_tokens is not None:
         stops = (call.tokens[:, :, None] == call.stop_tokens[:, None, :]).any(2).long()
         kept &= stops.cumsum(1) == stops
+    barren = kept & (call.tokens < 0)
+    if call.plan is not None:
+        raise_fault(call.plan.faults, Fault.LOGITS, barren, _by_node(call.plan.rows, requests, nodes)[:, :1])
+    kept &= ~barren
     call.tokens.masked_fill_(~kept, -1)
     call.path.masked_fill_(~kept, -1)
     call.counts.copy_(kept.sum(1))

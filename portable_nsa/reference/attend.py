@@ -36,6 +36,6 @@ def _attend_tokens(call: AttendCall, which: slice) -> None:
         values = logits.softmax(1) @ rows[:, : call.out.shape[2]]
         if call.sink is not None and len(own):
             values *= torch.sigmoid(lse - call.sink).unsqueeze(1)
-        call.out[token] = values
+        call.out[token] = formats.narrowed(values, call.out.dtype)
         if call.lse is not None:
             call.lse[token] = lse

@@ -8,10 +8,11 @@ from torch import Tensor
 from ..cache import SCALE_TILE, Cache
 
 AMAX_FLOOR = 1e-4
+FP16_MAX, FP16_SLACK = 65504.0, 66000.0  # an output between the two is within 1% of the first
 
 
 def hadamard(rows: Tensor) -> Tensor:
-    """Rotates by the normalised Sylvester matrix in fp32, and rounds to the rows' dtype.
+    """Rotates by the normalised Sylvester matrix in fp32, and rounds to the rows' dtype where that holds the value.
 
     Kernels give the same bits by doing the same sums: butterflies of stride 1, 2, 4, ..., then one multiplication.
     """
@@ -19,7 +20,16 @@ def hadamard(rows: Tensor) -> Tensor:
     for step in range(width.bit_length() - 1):
         low, high = values.unflatten(-1, (-1, 2, 1 << step)).unbind(-2)
         values = torch.stack([low + high, low - high], dim=-2).flatten(-3)
-    return (values * width**-0.5).to(rows.dtype)
+    values = values * width**-0.5
+    rounded = values.to(rows.dtype).float()
+    return torch.where(rounded.isinf(), values, rounded)  # a rotation can carry fp16 values out of their range
+
+
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Attention's fp32 output as `dtype`. Quantising rounds fp16's largest values up to 2^16, which is past them."""
+    if dtype == torch.float16:
+        values = torch.where(values.abs() < FP16_SLACK, values.clamp(-FP16_MAX, FP16_MAX), values)
+    return values.to(dtype)
 
 
 def saturate(values: Tensor, fp8: torch.dtype) -> Tensor:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..cache import MAX_SLOTS
+from ..faults import Fault, word
 from ..ops import PlanCall
-from ..tokens import NO_TOKEN, SCORE_TILE, Fault, Tokens
-from .visibility import locate
+from ..tokens import NO_TOKEN, SCORE_TILE, Tokens
+from .visibility import locate, raise_fault
 
 
 def plan(call: PlanCall) -> None:
@@ -15,8 +16,9 @@ def plan(call: PlanCall) -> None:
     new_lens = torch.as_tensor(call.new_lens, device=device).long().expand(requests)
     rows = call.rows if isinstance(call.rows, Tensor) else torch.arange(requests, device=device) + call.rows
     stops = new_lens.clamp(0, NO_TOKEN).cumsum(0)
-    overflows = not call.ends_early and requests > 0 and int(stops[-1]) > call.skipped + call.num_tokens
-    tokens.faults[Fault.NEW_LENS] |= (new_lens < 0).any() | overflows
+    raise_fault(tokens.faults, Fault.NEW_LENS, new_lens < 0, torch.arange(requests, device=device))
+    if not call.ends_early and requests > 0 and int(stops[-1]) > call.skipped + call.num_tokens:
+        tokens.faults[Fault.NEW_LENS] = word()
 
     # One more request, a padding one, owns the tokens past the last.
     token = torch.arange(shape.max_tokens, device=device)
@@ -32,16 +34,13 @@ def plan(call: PlanCall) -> None:
 
     real = prefix >= 0
     has_row = real & (row >= 0) & (row < tokens.table.shape[0])
-    if (real & ~has_row).any():
-        tokens.faults[Fault.ROW].clamp_(min=int(row[real & ~has_row].max().clamp(-1, NO_TOKEN)) + 2)
+    raise_fault(tokens.faults, Fault.ROW, real & ~has_row, request, row.clamp(-1, NO_TOKEN) + 1)
     fits = has_row & (place < shape.capacity)
-    if (has_row & ~fits).any():
-        needed = int(place[has_row].max().clamp(max=NO_TOKEN)) + 1
-        tokens.faults[Fault.CAPACITY].clamp_(min=needed)
+    raise_fault(tokens.faults, Fault.CAPACITY, has_row & ~fits, row, place.clamp(max=NO_TOKEN) + 1)
     depth, parent, ancestors = node, node - 1, torch.zeros_like(node)
     if call.parents is not None and requests:
         depth, parent, ancestors, rooted = _climb(call.parents.long()[request.clamp(max=requests - 1)], node * fits)
-        tokens.faults[Fault.PARENTS] |= (fits & ~rooted).any()
+        raise_fault(tokens.faults, Fault.PARENTS, fits & ~rooted, row)
         fits = fits & rooted
     slots = locate(tokens, row * fits, place, fits, MAX_SLOTS)
 
@@ -85,9 +84,11 @@ def _schedule(tokens: Tokens, has_row: Tensor, place: Tensor, start: Tensor, sto
     tokens.group_sizes.copy_(size * (works & (member == 0)))
     tokens.tile_starts.copy_(starts)
     tokens.tile_stops.copy_(stops)
-    tokens.score_offsets.copy_((starts % schedule.pass_tiles * schedule.group + member * tiles) * works)
+    tokens.score_offsets.copy_((starts % max(1, schedule.pass_tiles) * schedule.group + member * tiles) * works)
 
-    firsts = torch.searchsorted(starts, torch.arange(schedule.passes + 1, device=place.device) * schedule.pass_tiles)
+    passes = torch.arange(schedule.passes + 1, device=place.device)
+    firsts = torch.searchsorted(starts, passes * schedule.pass_tiles) if schedule.pass_tiles else passes
+    firsts = firsts.clamp(max=shape.max_tokens)
     total = stops[-1:] if shape.max_tokens else stops.new_zeros(1)
     tokens.pass_tokens.copy_(torch.where(firsts < shape.max_tokens, firsts, NO_TOKEN))
     tokens.pass_starts.copy_(torch.cat([starts, total])[firsts])

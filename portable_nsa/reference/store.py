@@ -1,14 +1,14 @@
 """Stores a step's rows."""
 
+from ..faults import Fault
 from ..ops import StoreCall
-from ..tokens import Fault
 from . import formats
-from .visibility import live
+from .visibility import live, raise_fault
 
 
 def store(call: StoreCall) -> None:
     slots = call.tokens.slots[: call.limit]
-    call.tokens.faults[Fault.SLOT] |= (slots >= call.cache.num_slots).any()
+    raise_fault(call.tokens.faults, Fault.SLOT, slots >= call.cache.num_slots, call.tokens.rows[: call.limit])
     which = live(call.tokens, slice(call.limit), call.cache.num_slots).nonzero().squeeze(1)
     if not len(which):
         return

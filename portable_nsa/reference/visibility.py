@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from ..tokens import Fault, Tokens
+from ..faults import Fault, word
+from ..tokens import Tokens
+
+
+def raise_fault(faults: Tensor, fault: Fault, where: Tensor, who: Tensor | int, size: Tensor | int = 0) -> None:
+    """Of the elements `where` it holds, reports the one with the largest size."""
+    if where.any():
+        words = torch.zeros_like(where, dtype=torch.int64) + size << 32
+        faults[fault] = int((words + who + word(0))[where].max())
 
 
 def live(tokens: Tokens, which: Tensor | slice, cache_slots: int) -> Tensor:
@@ -28,5 +36,5 @@ def locate(tokens: Tokens, rows: Tensor, positions: Tensor, wanted: Tensor, cach
     positions = torch.where(wanted, positions, 0).long()
     pages = tokens.table[rows.long(), positions // page_size].long()
     inside = (pages >= 0) & (pages < cache_slots // page_size)
-    tokens.faults[Fault.SLOT] |= (wanted & ~inside).any()
+    raise_fault(tokens.faults, Fault.SLOT, wanted & ~inside, rows)
     return torch.where(wanted & inside, pages * page_size + positions % page_size, -1)

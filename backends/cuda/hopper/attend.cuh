@@ -41,12 +41,13 @@ struct Picks {
   };
 
   const Params& p;
+  int token;
   const int* picks;
   const Entry* table = nullptr;
   Sight sight;
   int width = 0;
 
-  DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
+  DEVICE Picks(const Params& p, int token) : p(p), token(token), picks(p.picks + token * p.picks_stride) {
     if (token < p.limit)
       sight = Sight(p.tokens, token, p.cache_slots), table = p.tokens.table_row(token), width = p.width;
   }
@@ -59,7 +60,7 @@ struct Picks {
   }
 
   DEVICE const u8* row(Found found) const {
-    if (found.position < 0 || !p.tokens.in_cache(found.entry, p.cache_slots)) return ZERO_ROW;
+    if (found.position < 0 || !p.tokens.in_cache(found.entry, p.cache_slots, token)) return ZERO_ROW;
     const u32 slot = u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE;
     return reinterpret_cast<const u8*>(p.cache + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
   }

@@ -6,7 +6,8 @@ import weakref
 from importlib import resources
 from typing import NamedTuple
 
-from portable_nsa.tokens import SCORE_TILE, Fault, Tokens
+from portable_nsa.faults import Fault
+from portable_nsa.tokens import SCORE_TILE, Tokens
 
 from . import driver, nvrtc, wgmma
 

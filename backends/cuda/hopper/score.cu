@@ -126,7 +126,8 @@ struct Pages {
     const u32 lane = threadIdx.x % 32;
     if constexpr (ONLY_BOXES) {
       if (!elected()) return;
-      copy_box(p, cache, p.tokens.in_cache(entries[0], cache.slots), entries[0], u32(key) % PAGE, keys, scales, filled);
+      const bool stored = p.tokens.in_cache(entries[0], cache.slots, group.token);
+      copy_box(p, cache, stored, entries[0], u32(key) % PAGE, keys, scales, filled);
     } else if (const u32 slot = u32(entries[0]) - lane; BOXES && is_box(slot, cache)) {
       if (elected()) copy_box(p, cache, true, slot / PAGE, slot % PAGE, keys, scales, filled);
       else filled.arrive();
@@ -157,7 +158,7 @@ struct Pages {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (int half = 0; half < ENTRIES; ++half) {
       const u32 at = position(key, half), slot = u32(entries[half]) * TABLE_PAGE + at % TABLE_PAGE;
-      const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], cache.slots);
+      const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], cache.slots, group.token);
       const u8* page = cache.pages + slot / PAGE * cache.page_stride;
       const u64 own = stored ? reinterpret_cast<u64>(page + chunk_offset(slot % PAGE, 0)) : 0;
       UNROLL_BY(4) for (int i = 0; i < 8; ++i) {

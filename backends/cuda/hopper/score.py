@@ -26,11 +26,7 @@ PASS = struct.Struct(f"{PARAMS.size}sq56x")
 def objections(problem: Problem) -> list[str]:
     config, plan, cache = problem.config, problem.plan, problem.cache
     assert config and plan and cache
-    needed = 4 * plan.schedule.scratch
-    needs = [
-        (config.index_heads <= 128, f"takes at most 128 index heads, not {config.index_heads}"),
-        (needed <= plan.workspace_bytes, f"needs workspace_bytes of at least {needed} for this table"),
-    ]
+    needs = [(config.index_heads <= 128, f"takes at most 128 index heads, not {config.index_heads}")]
     reasons = support.inputs(problem) + support.index_keys(config, cache) + unmet(needs)
     return reasons or support.pass_compilation(plan, _program(config.index_heads, plan, cache))
 

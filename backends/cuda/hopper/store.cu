@@ -8,8 +8,8 @@ constexpr int TOKENS = 8, DIM = 512, LATENT_LANES = DIM / LANE_VALUES, THREADS =
 using Cell = Either<FP8, u8, u16>::type;  // of the latent tensor
 
 struct Params {
-  const int* slots;
-  int* faults;
+  const int *slots, *rows;
+  i64* faults;
   i64 limit, cache_slots;
   const u16* nope;  // null if the latent rows are not stored
   i64 nope_stride;
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constan
   const int token = blockIdx.x * TOKENS + (latent ? threadIdx.x / LATENT_LANES : threadIdx.x % 32 / TILE_LANES);
   const int slot = token < p.limit ? p.slots[token] : -1;
   const bool live = u32(slot) < u32(p.cache_slots);
-  if (slot >= p.cache_slots) p.faults[SLOT_FAULT] = 1;
+  if (slot >= p.cache_slots) p.faults[SLOT_FAULT] = p.rows[token] + 2;
   if (latent && p.nope) store_latent(p, token, slot, live);
   if (!latent && p.keys) store_key(p, token, slot, live);
 }

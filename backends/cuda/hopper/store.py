@@ -12,7 +12,7 @@ from . import support
 from .launch import Program, program
 
 _TOKENS_PER_BLOCK = 8
-_PARAMS = struct.Struct("15q")
+_PARAMS = struct.Struct("16q")
 
 
 def objections(problem: Problem) -> list[str]:
@@ -40,7 +40,7 @@ def run(call: StoreCall) -> Relaunch:
 
     def launch(tokens: Tokens, cache: Cache, nope: int, rope: int, keys: int) -> None:
         params = _PARAMS.pack(
-            *(tokens.slots.data_ptr(), tokens.faults.data_ptr(), limit, slots),
+            *(tokens.slots.data_ptr(), tokens.rows.data_ptr(), tokens.faults.data_ptr(), limit, slots),
             *(nope, nope_stride, rope, rope_stride, address(cache._latent), *latent_strides),
             *(keys, key_stride, address(cache._index), index_stride),
         )

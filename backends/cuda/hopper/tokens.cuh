@@ -10,7 +10,7 @@ struct Tokens {
   const int *rows, *positions, *slots, *visible, *prefixes;
   const u64* ancestors;
   const int *group_sizes, *tile_starts, *tile_stops, *score_offsets, *pass_tokens, *pass_starts;
-  int* faults;
+  i64* faults;  // in host memory
   i64 max_tokens;
 
   DEVICE const Entry* table_row(int token) const { return table + rows[token] * table_stride; }
@@ -25,9 +25,9 @@ struct Tokens {
   }
 
   // Whether a table entry that a token uses lies in the cache. One that does not is reported.
-  DEVICE bool in_cache(Entry entry, int cache_slots) const {
+  DEVICE bool in_cache(Entry entry, int cache_slots, int token) const {
     const bool inside = entry >= 0 && entry < cache_slots / TABLE_PAGE;
-    if (!inside) faults[SLOT_FAULT] = 1;
+    if (!inside) faults[SLOT_FAULT] = u32(rows[token] + 2);
     return inside;
   }
 };

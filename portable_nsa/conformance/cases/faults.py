@@ -55,7 +55,7 @@ def verify_past_table(subject: Subject) -> None:
     plan.update(scene.batch(_AT_LIMIT, on_device=True))
     scene.run_layer(_AT_LIMIT, plan)
     checks.equal("positions", plan.positions, [202750, 202751, 0, 0])
-    with checks.raises(CapacityError, "202754 positions"):
+    with checks.raises(CapacityError, "row 0 needs 202754 positions"):
         plan.check()
 
 

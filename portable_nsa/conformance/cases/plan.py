@@ -7,8 +7,9 @@ import torch
 from ...attention import SparseAttention
 from ...batch import Batch
 from ...errors import CapacityError, InputError
+from ...faults import MAX_POSITIONS
 from ...plan import Plan
-from ...tokens import MAX_POSITIONS, Tokens
+from ...tokens import Tokens
 from .. import checks
 from ..case import Group, Size
 from ..scene import Scene, device_only
@@ -17,7 +18,7 @@ from ..subject import Subject
 
 GROUP = Group("plan", ("plan",))
 _SETUP = Setup(latent=None)
-_NOT_COMPARED = ("shape", "table", "request_stops", "faults")
+_NOT_COMPARED = ("shape", "table", "request_stops", "record")
 
 
 def check_plan(scene: Scene, step: Step, batch: Batch, plan: Plan) -> None:
@@ -124,7 +125,7 @@ def _reported(scene: Scene, step: Step, batch: Batch, error: type[Exception], pa
 def outruns_table(subject: Subject) -> None:
     step = Step([1022, 5, 2**31 - 2, 1024], 4)
     scene = Scene(subject, Setup(latent=None, capacity=1024), step)
-    _reported(scene, step, scene.batch(step, on_device=True), CapacityError, "positions")
+    _reported(scene, step, scene.batch(step, on_device=True), CapacityError, r"row 2 needs \d+ positions")
 
 
 @GROUP.case()
@@ -139,9 +140,9 @@ def outruns_library_limit(subject: Subject) -> None:
 def row_outside_table(subject: Subject) -> None:
     scene = Scene(subject, _SETUP, Step([300, 300], 2))
     for rows, cause in (
-        ([2, 1, -1, 2**31 - 1], "rows: a request needs"),
-        ([2, 1, 6, -1], "at least 7 rows, but it has 2"),
-        ([0, 1, -9, -1], "row is negative"),
+        ([2, 1, -1, 2**31 - 1], "rows: request 3 needs"),
+        ([2, 1, 6, -1], "request 2 needs a table of at least 7 rows"),
+        ([0, 1, -9, 1], "row of request 2 is negative"),
     ):
         step = Step([300] * 4, 2, rows=rows)
         _reported(scene, step, scene.batch(step, on_device=True), CapacityError, cause)

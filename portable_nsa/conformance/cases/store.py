@@ -105,5 +105,5 @@ def slot_outside_cache(subject: Subject) -> None:
     plan = scene.plan(step)
     scene.attn.store(plan, scene.cache, inputs.latent, inputs.index_k)
     scene.pool.expect(expected)
-    with checks.raises(CapacityError, "outside the cache"):
+    with checks.raises(CapacityError, "row 0 uses an entry that is outside the cache"):
         plan.check()
