@@ -75,9 +75,73 @@ def test_a_file_or_its_folder_in_any_encoding(tmp_path, monkeypatch, encoding):
         assert Config.from_pretrained(source) == Config.from_pretrained(DEEPSEEK)
 
 
-def test_a_config_object_and_a_nested_text_model():
-    for source in (SimpleNamespace(to_dict=lambda: GLM), {"model_type": "vision", "text_config": GLM}):
-        assert Config.from_pretrained(source) == Config.preset("glm-5")
+NO_INDEXER = {key: value for key, value in GLM.items() if not key.startswith("index_")}
+DSA_BLOCK = {"index_topk": 2048, "index_num_heads": 32, "index_head_dim": 128, "dsa_layers": [3, 7]}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        SimpleNamespace(to_dict=lambda: GLM),
+        {"model_type": "vision", "text_config": GLM},
+        {"model_type": "vision", "index_topk": None, "llm_config": GLM},
+        {"llm_config": {"text_config": GLM}},
+        {"text_config": NO_INDEXER | {"dsa_config": DSA_BLOCK}},
+        {"text_config": NO_INDEXER, "dsa_config": DSA_BLOCK},
+        GLM | {"dsa_config": DSA_BLOCK},
+    ],
+)
+def test_the_indexer_is_found_wherever_it_is_kept(source):
+    assert Config.from_pretrained(source) == Config.preset("glm-5")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"indexer_types": ["full", "shared"], "index_topk_freq": 4, "index_skip_topk_offset": 3},
+        {"index_topk_pattern": "FS", "index_share_for_mtp_iteration": True, "indexer_rope_interleave": True},
+        {"index_init_tokens": 0, "index_local_tokens": None, "index_unheard_of": None, "image_token_index": 9},
+        {"index_kpool": 1, "index_kpool_compress": False},
+        {"use_compressed_indexer": False, "compressed_indexer_compress_ratio": 4},
+        {"no_rope_layers": [1, 1], "sliding_window": 512, "layer_types": ["indexed_attention", "sliding_attention"]},
+        {"rope_parameters": {"indexed_attention": {"rope_type": "default"}, "sliding_attention": YARN}},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 2048, "attention_factor": 1.0}},
+    ],
+)
+def test_keys_that_leave_a_layers_maths_alone_are_accepted(keys):
+    assert Config.from_pretrained(GLM | keys) == Config.preset("glm-5")
+
+
+@pytest.mark.parametrize("nest", [lambda model: model, lambda model: {"llm_config": model}], ids=["flat", "nested"])
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"index_init_tokens": 16, "index_local_tokens": 1024}, "index_init_tokens asks.*index_local_tokens asks"),
+        ({"use_compressed_indexer": True}, "use_compressed_indexer asks for pooled"),
+        ({"index_relu": False, "indexer_budget": 8, "flash_indexer": 1}, "index_relu, indexer_budget, flash_indexer: "),
+        ({"dsa_config": {"window": 128}}, "dsa_config.window: unknown"),
+        ({"dsa_config": {"index_local_tokens": 8}}, "index_local_tokens asks for forced picks"),
+        ({"dsa_config": {"index_num_heads": 8}}, "index_n_heads: given twice, as 64 and as 8"),
+        ({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 0.1}}, "rope_scaling.llama_4_scaling_beta: unknown"),
+        ({"rope_parameters": {"rope_type": "default", "gain": 2}}, "rope_parameters.gain: unknown"),
+        ({"rope_scaling": {"type": "Yarn2", **YARN}}, "rope_scaling.type: expected"),
+        ({"no_rope_layers": [1, 1, 1, 0]}, "no_rope_layers leaves some layers without RoPE"),
+        ({"sliding_window": 128}, "sliding_window asks for a window"),
+        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping asks"),
+    ],
+)
+def test_a_key_that_would_change_the_maths_is_refused_by_name(keys, message, nest):
+    with pytest.raises(InputError, match=message):
+        Config.from_pretrained(nest(DEEPSEEK | keys))
+
+
+@pytest.mark.parametrize("field", [{"attention_factor": 1.0}, {"apply_yarn_scaling": False}, {"apply_scale": False}])
+def test_a_scale_on_which_engines_disagree_is_refused(field):
+    model = DEEPSEEK | {"qk_nope_head_dim": 64}
+    rope = {"type": "yarn", "factor": 2048, **field}
+    assert Config.from_pretrained(model | {"rope_scaling": rope}).scale == pytest.approx(0.088388, rel=1e-5)
+    with pytest.raises(InputError, match=f"rope_scaling.{next(iter(field))}: engines disagree"):
+        Config.from_pretrained(model | {"rope_scaling": rope | {"mscale_all_dim": 1}})
 
 
 @pytest.mark.parametrize(
@@ -87,6 +151,8 @@ def test_a_config_object_and_a_nested_text_model():
         (GLM | {"index_topk": None}, "glm_moe_dsa has no indexer"),
         (DEEPSEEK | {"model_type": "deepseek_v4"}, "DeepSeek-V4.*not implemented"),
         (DEEPSEEK | {"compress_ratios": [4, 128]}, "DeepSeek-V4.*not implemented"),
+        ({"thinker_config": {"text_config": GLM}}, "thinker_config: an indexer is not looked for here"),
+        ({"text_config": GLM, "index_init_tokens": 16}, "index_init_tokens asks for forced picks"),
         (GLM | {"index_kpool": 4}, r"pooled index keys \(index_kpool=4\)"),
         ({key: GLM[key] for key in GLM if key != "kv_lora_rank"}, "kv_lora_rank: missing"),
         (GLM | {"index_n_heads": "32"}, "index_n_heads: expected an integer from 1 to 16777216, got '32'"),
