@@ -50,3 +50,20 @@ def small_model(name, seed=0, **settings):
     config = small_config(name, **settings)
     torch.manual_seed(seed)
     return getattr(transformers, f"{ARCHITECTURES[name]}ForCausalLM")(config).eval()
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(1, 256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(*lengths):
+    mask = (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths).unsqueeze(1)).long()
+    return {"input_ids": tokens(*mask.shape) * mask, "attention_mask": mask}
+
+
+def cache_of(output):
+    return output.cache if "cache" in output else output.past_key_values
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)

@@ -50,13 +50,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--chunk", type=int, default=1024, help="tokens in each call of the prefill")
+    parser.add_argument("--format", choices=["plain", "fp8"], default="plain", help="of both caches")
     options = parser.parse_args()
     model = build()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     print("| Model | Prefill | Decode, a token | Cache | Peak above the weights |\n|---|---|---|---|---|")
     for name in ("Unmodified", "Enabled"):
         if name == "Enabled":
-            enable(model)
+            enable(model, latent_format=options.format, index_format=options.format)
         measure(model, options.context, options.chunk)  # compiles, and fills the allocator's pool
         print(f"| {name} | {measure(model, options.context, options.chunk)} |", flush=True)
 

@@ -17,11 +17,10 @@ class Formats:
     config: nsa.Config
     latent_format: str
     index_format: str
-    dtype: torch.dtype
 
-    def allocate(self, pages: int, has_index: bool, device: torch.device) -> nsa.Cache:
+    def allocate(self, pages: int, has_index: bool, device: torch.device, dtype: torch.dtype) -> nsa.Cache:
         formats: dict[str, Any] = {"latent_format": self.latent_format, "index_format": self.index_format}
-        cache = nsa.Cache.allocate(self.config, pages, page_size=PAGE_SIZE, dtype=self.dtype, device=device, **formats)
+        cache = nsa.Cache.allocate(self.config, pages, page_size=PAGE_SIZE, dtype=dtype, device=device, **formats)
         return cache if has_index else self.wrap(cache.latent, None)
 
     def wrap(self, latent: Tensor | None, index: Tensor | None) -> nsa.Cache:
@@ -47,20 +46,22 @@ class PagedLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.mask = torch.ones(0, 0, dtype=torch.bool)  # on the host
         self.width = 0
+        self.packed = False  # whether a row holds several documents
+        self._dtype: torch.dtype | None = None
         self._pages: list[Tensor | None] = []  # latent and index, each [sequences, width, ...]
         self._cache: nsa.Cache | None = None
 
-    def reserve(self, sequences: int, width: int, device: torch.device) -> nsa.Cache:
-        """The layer's cache, grown if need be to `width` pages a sequence."""
-        if width != self.width:
-            grown = self.formats.allocate(sequences * width, self._has_index, device)
+    def reserve(self, sequences: int, width: int, device: torch.device, dtype: torch.dtype) -> nsa.Cache:
+        """The layer's cache, made anew if need be: with `width` pages a sequence, for inputs of `dtype`."""
+        if (width, dtype) != (self.width, self._dtype):
+            grown = self.formats.allocate(sequences * width, self._has_index, device, dtype)
             pages = [
                 None if rows is None else rows.unflatten(0, (sequences, width)) for rows in (grown.latent, grown.index)
             ]
             for old, new in zip(self._pages, pages, strict=False):
                 if old is not None and new is not None:
                     new[:, : self.width] = old[:, :width]
-            self._pages, self._cache, self.width = pages, grown, width
+            self._pages, self._cache, self.width, self._dtype = pages, grown, width, dtype
         if self._cache is None:
             self._cache = self.formats.wrap(*(None if rows is None else rows.flatten(0, 1) for rows in self._pages))
         return self._cache
@@ -79,10 +80,13 @@ class PagedLayer(CacheLayerMixin):
         if tokens_to_remove:
             self.mask = self.mask[:, : int(tokens_to_remove)]
 
-    def batch_select_indices(self, indices: Tensor) -> None:
+    def batch_select_indices(self, indices: Any) -> None:
+        """As in transformers, `indices` is anything that indexes a tensor's first dimension."""
         if self._pages:
-            self.mask = self.mask[indices.cpu()]
-            self._pages = [None if rows is None else _select(rows, indices) for rows in self._pages]
+            chosen = torch.arange(len(self.mask))[indices.cpu() if isinstance(indices, Tensor) else indices, ...]
+            chosen = chosen.reshape(-1)
+            self.mask = self.mask[chosen]
+            self._pages = [None if rows is None else _select(rows, chosen) for rows in self._pages]
             self._cache = None
 
     reorder_cache = batch_select_indices

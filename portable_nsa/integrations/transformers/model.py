@@ -1,6 +1,5 @@
 """`enable`, and the decoder's `forward`, which plans each call."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,8 +11,9 @@ from torch import Tensor
 
 import portable_nsa as nsa
 
-from . import attention
+from . import attention, documents, modules
 from .cache import Formats, PagedLayer
+from .runtime import Runtime
 from .step import Step
 
 _OLDEST = (5, 17)
@@ -23,49 +23,48 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    config: nsa.Config
-    latent_format: str
-    index_format: str
-    kernels: str | dict[str, str]
-
-
 def enable(
-    model: Any, *, latent_format: str = "fp8", index_format: str = "fp8", kernels: str | dict[str, str] = "auto"
+    model: Any, *, latent_format: str = "plain", index_format: str = "plain", kernels: str | dict[str, str] = "auto"
 ) -> None:
     """Makes a `DeepseekV32ForCausalLM` or `GlmMoeDsaForCausalLM` run on the library, for inference.
 
-    It changes this model only, and none of its weights. The formats are those of `Cache.allocate`, and `kernels` is
-    `SparseAttention`'s. A second call replaces the options.
+    It changes this model only, and none of its weights. The formats are those of `Cache.allocate`, and by default
+    round nothing. `kernels` is `SparseAttention`'s. A second call replaces the options.
     """
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
         raise nsa.UnsupportedError(f"transformers: expected 5.17 or later, got {transformers.__version__}")
+    if hasattr(model, "get_base_model"):  # PEFT's wrapper
+        model = model.get_base_model()
     if not isinstance(model, transformers.PreTrainedModel) or model.config.model_type not in _FORWARDS:
         raise nsa.InputError(
             f"model: expected a DeepseekV32ForCausalLM or a GlmMoeDsaForCausalLM, got {type(model).__name__}"
         )
-    decoder, options = (
-        model.base_model,
-        _Options(nsa.Config.from_pretrained(model.config), latent_format, index_format, kernels),
-    )
+    decoder = model.base_model
+    # The model rotates, and each layer has its own scale, so the reader need not judge the RoPE block.
+    config = nsa.Config.from_pretrained(model.config.to_dict() | {"rope_parameters": None, "rope_scaling": None})
     if getattr(model, "tp_size", None) not in (None, 1):
         raise nsa.UnsupportedError("portable_nsa does not support transformers' tensor parallelism. Use a device_map")
     if decoder.layers[0].self_attn.indexer is None:
         raise nsa.InputError("model: expected an indexer in the first layer, which has no selection to share")
-    nsa.Cache.allocate(options.config, 1, latent_format=latent_format, index_format=index_format, device="cpu")
-    nsa.SparseAttention(options.config, device="cpu", kernels=kernels)  # both raise before anything is changed
-    _replace_forward(decoder, functools.partial(_decode, decoder, options))
+    nsa.Cache.allocate(config, 1, latent_format=latent_format, index_format=index_format, device="cpu")
+    nsa.SparseAttention(config, device="cpu", kernels=kernels)  # both raise before anything is changed
+    for index, layer in enumerate(decoder.layers):
+        if not _is_stock(layer.self_attn) and modules.forward_function(layer.self_attn) not in _FORWARDS.values():
+            raise nsa.UnsupportedError(f"portable_nsa does not support layer {index}'s self_attn, with its own forward")
+    _replace_forward(decoder, _decode, Runtime(Formats(config, latent_format, index_format), kernels))
     for layer in decoder.layers:
-        _replace_forward(layer.self_attn, functools.partial(_FORWARDS[model.config.model_type], layer.self_attn))
+        _replace_forward(layer.self_attn, _FORWARDS[model.config.model_type])
 
 
-def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
-    """With a device_map, accelerate's `forward` moves the inputs and then calls `_old_forward`."""
-    setattr(module, "_old_forward" if hasattr(module, "_hf_hook") else "forward", forward)
+def _is_stock(module: Any) -> bool:
+    return modules.forward_function(module).__module__.startswith("transformers.models.")
 
 
-def _decode(decoder: Any, options: _Options, *args: Any, **kwargs: Any) -> Any:
+def _replace_forward(module: Any, forward: Callable[..., Any], *args: Any) -> None:
+    setattr(module, modules.forward_name(module), functools.partial(forward, module, *args))
+
+
+def _decode(decoder: Any, runtime: Runtime, *args: Any, **kwargs: Any) -> Any:
     original = type(decoder).forward
     names = _parameters(original)
     kwargs |= dict(zip(names, args, strict=False))
@@ -78,12 +77,15 @@ def _decode(decoder: Any, options: _Options, *args: Any, **kwargs: Any) -> Any:
     given = [cache for name in ("cache", "past_key_values") if (cache := kwargs.pop(name, None)) is not None]
     use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
     cache = given[0] if given else transformers.DynamicCache(config=decoder.config) if use_cache else None
-    layers = _paged_layers(decoder, options, cache)
+    layers = _paged_layers(decoder, runtime, cache)
     mask = _mask(kwargs.get("attention_mask"), layers[0].mask, *inputs.shape[:2])
-    _refuse_packing(kwargs.get("position_ids"), mask[:, mask.shape[1] - inputs.shape[1] :])
+    past = mask.shape[1] - inputs.shape[1]
+    starts = documents.starts(kwargs, mask[:, past:], past)
+    if starts is not None and kwargs.get("position_ids") is None:
+        kwargs["position_ids"] = documents.positions(starts, mask).to(inputs.device)
 
     # A dict counts as masks that are ready, so no [tokens, context] mask is built and each layer is handed the step.
-    step = Step(layers, mask, inputs.shape[1], options.kernels)
+    step = Step(runtime, layers, mask, inputs.shape[1], starts)
     kwargs |= {"attention_mask": dict.fromkeys(decoder.config.layer_types, step), cache_name: cache}
     with torch.no_grad():
         result = original(decoder, **kwargs)
@@ -107,30 +109,29 @@ def _refuse_unsupported(decoder: Any, kwargs: dict[str, Any]) -> None:
         raise nsa.UnsupportedError("portable_nsa does not support training: it has no gradients. Call model.eval()")
     if decoder.config.output_attentions if kwargs.get("output_attentions") is None else kwargs["output_attentions"]:
         raise nsa.UnsupportedError("portable_nsa does not support output_attentions: the weights are never formed")
+    for index, layer in enumerate(decoder.layers):
+        indexer = layer.self_attn.indexer  # its projections are called, but it is not
+        if indexer is not None and (modules.has_own_hooks(indexer) or not _is_stock(indexer)):
+            raise nsa.UnsupportedError(
+                f"portable_nsa does not support a hook on layer {index}'s indexer, or another forward for it"
+            )
 
 
-def _refuse_packing(position_ids: Tensor | None, real: Tensor) -> None:
-    """transformers reads positions that start again as several sequences in one row."""
-    if position_ids is not None and real.shape[1] > 1:
-        restarts = position_ids.cpu().diff(dim=-1) <= 0
-        if (restarts & real[:, 1:] & real[:, :-1]).any():
-            raise nsa.UnsupportedError("portable_nsa does not support packed sequences: position_ids must ascend")
-
-
-def _paged_layers(decoder: Any, options: _Options, cache: Any) -> list[PagedLayer]:
+def _paged_layers(decoder: Any, runtime: Runtime, cache: Any) -> list[PagedLayer]:
     """The cache's layers. An empty `DynamicCache` gets paged ones in place, so whoever holds it sees them."""
-    dtype = decoder.layers[0].self_attn.kv_a_layernorm.weight.dtype
-    formats = Formats(options.config, options.latent_format, options.index_format, dtype)
+    formats = [runtime.formats(layer.self_attn) for layer in decoder.layers]
     if cache is not None and (type(cache) is not transformers.DynamicCache or cache.offloading):
         kind = f"{'an offloaded' if getattr(cache, 'offloading', False) else 'a'} {type(cache).__name__}"
         raise nsa.UnsupportedError(
             f"portable_nsa does not support {kind}. Leave the cache to it, or pass a DynamicCache"
         )
     if cache is not None and cache.get_seq_length():
-        if any(not isinstance(layer, PagedLayer) or layer.formats != formats for layer in cache.layers):
+        if [layer.formats if isinstance(layer, PagedLayer) else None for layer in cache.layers] != formats:
             raise nsa.InputError("cache: expected an empty one, or one that this model filled with its present options")
+        if cache.layers[0].packed:
+            raise nsa.UnsupportedError("portable_nsa does not support continuing a cache of packed sequences")
         return cache.layers
-    layers = [PagedLayer(formats, layer.self_attn.indexer is not None) for layer in decoder.layers]
+    layers = [PagedLayer(formats[i], layer.self_attn.indexer is not None) for i, layer in enumerate(decoder.layers)]
     if cache is not None:
         cache.layers = layers
     return layers

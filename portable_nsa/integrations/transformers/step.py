@@ -1,41 +1,50 @@
 """One forward call as a batch: its real tokens, packed, and their plan."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 import portable_nsa as nsa
 
 from .cache import PAGE_SIZE, PagedLayer
+from .runtime import Runtime
 
 
 class Step:
-    """`mask` is on the host. It tells real tokens from padding, in the cached columns and then the `new` ones."""
+    """`mask` is on the host. It tells real tokens from padding, in the cached columns and then the `new` ones.
 
-    def __init__(self, layers: list[PagedLayer], mask: Tensor, new: int, kernels: str | dict[str, str]) -> None:
-        self.layers, self._mask, self._kernels = layers, mask, kernels
-        fresh = mask[:, mask.shape[1] - new :]
+    Each sequence is a request. In a packed batch each document is, and `starts` marks their first tokens.
+    """
+
+    def __init__(
+        self, runtime: Runtime, layers: list[PagedLayer], mask: Tensor, new: int, starts: Tensor | None
+    ) -> None:
+        self.runtime, self._layers, self._mask, self._starts = runtime, layers, mask, starts
+        self._fresh = fresh = mask[:, mask.shape[1] - new :]
         self._new_lens, lengths = fresh.sum(1), mask.sum(1)
         self._prefix_lens = lengths - self._new_lens
         self._real = None if fresh.all() else fresh.flatten().nonzero().squeeze(1)
-        self._shape = fresh.shape
         # A cache that has to grow takes a quarter more, so that copying it costs little for each token.
         needed, width = max(1, -(-int(lengths.max()) // PAGE_SIZE)), layers[0].width
         self._width = width if needed <= width else needed + needed // 4 + 1
-        self._plans: dict[torch.device, tuple[nsa.SparseAttention, nsa.Plan]] = {}
+        self._plans: dict[nsa.SparseAttention, nsa.Plan] = {}
+        self._misfits: dict[int, Tensor] = {}
 
-    def prepare(self, layer: int, device: torch.device) -> tuple[nsa.SparseAttention, nsa.Plan, nsa.Cache]:
-        """Layers on one device share a plan."""
-        sequences = len(self._mask)
-        if device not in self._plans:
-            attn = nsa.SparseAttention(self.layers[layer].formats.config, device=device, kernels=self._kernels)
-            table = torch.arange(sequences * self._width, dtype=torch.int32, device=device).view(sequences, -1)
-            batch = nsa.Batch.extend(table, self._prefix_lens, self._new_lens, page_size=PAGE_SIZE)
-            self._plans[device] = attn, attn.plan(batch)
-        return *self._plans[device], self.layers[layer].reserve(sequences, self._width, device)
+    def prepare(
+        self, layer: int, device: torch.device, dtype: torch.dtype
+    ) -> tuple[nsa.SparseAttention, nsa.Plan, nsa.Cache]:
+        """Like layers on one device share a plan."""
+        attn = self.runtime.attention(self._layers[layer].formats.config, device)
+        if attn not in self._plans:
+            with self._naming_the_sequence():
+                self._plans[attn] = attn.plan(self._batch(device))
+        return attn, self._plans[attn], self._layers[layer].reserve(len(self._mask), self._width, device, dtype)
 
     def pack(self, values: Tensor) -> Tensor:
-        """[sequences or 1, new, n] as [real tokens, n]."""
-        rows = values.expand(*self._shape, -1).flatten(0, 1)
+        """[sequences, new, ...] as [real tokens, ...]."""
+        rows = values.flatten(0, 1)
         if self._real is None:
             return rows
         self._real = self._real.to(rows.device)
@@ -44,10 +53,49 @@ class Step:
     def unpack(self, rows: Tensor) -> Tensor:
         """The reverse of `pack`, with zeros for padding."""
         if self._real is not None:
-            rows = rows.new_zeros(self._shape.numel(), rows.shape[1]).index_copy_(0, self._real.to(rows.device), rows)
-        return rows.unflatten(0, self._shape)
+            padded = rows.new_zeros(self._fresh.numel(), *rows.shape[1:])
+            rows = padded.index_copy_(0, self._real.to(rows.device), rows)
+        return rows.unflatten(0, self._fresh.shape)
+
+    def note_misfits(self, layer: int, misfits: Tensor) -> None:
+        """Tokens for which the layer's projection is not its `kv_b_proj`. They are read once, by `finish`."""
+        self._misfits[layer] = self.pack(misfits).any()
 
     def finish(self) -> None:
         """Only now do the rows count as cached, so a call that fails part of the way leaves the cache as it was."""
-        for layer in self.layers:
-            layer.mask = self._mask
+        for index, misfit in self._misfits.items():
+            if misfit:
+                raise nsa.UnsupportedError(
+                    f"portable_nsa does not support layer {index}'s kv_b_proj: with its hooks and adapters, it is not "
+                    "one matrix and bias for all of a sequence's tokens, so attention cannot absorb it"
+                )
+        packed = self._starts is not None
+        with self._naming_the_sequence():
+            for plan in self._plans.values():
+                plan.check(wait=packed)  # no call continues a packed one, to raise its fault
+        for layer in self._layers:
+            layer.mask, layer.packed = self._mask, packed
+
+    def _batch(self, device: torch.device) -> nsa.Batch:
+        sequences = len(self._mask)
+        if self._starts is None:
+            table = torch.arange(sequences * self._width, dtype=torch.int32, device=device).view(sequences, -1)
+            return nsa.Batch.extend(table, self._prefix_lens, self._new_lens, page_size=PAGE_SIZE)
+        # Documents lie end to end in their row's pages, so the table holds slots.
+        slots = self._fresh.cumsum(1) - 1 + torch.arange(sequences).unsqueeze(1) * self._width * PAGE_SIZE
+        first = self._starts.nonzero().squeeze(1)
+        lengths = first.diff(append=torch.tensor([len(self._starts)]))
+        offsets = torch.arange(int(lengths.max()), dtype=torch.int32, device=device)
+        table = slots[self._fresh][first].to(device, torch.int32).unsqueeze(1) + offsets
+        return nsa.Batch.extend(table, torch.zeros_like(lengths), lengths, page_size=1)
+
+    @contextlib.contextmanager
+    def _naming_the_sequence(self) -> Iterator[None]:
+        try:
+            yield
+        except nsa.InputError as error:
+            if error.row is not None:
+                error.args = (
+                    f"{'sequence' if self._starts is None else 'document'} {error.row} of the batch: {error}",
+                )
+            raise
