@@ -2,11 +2,14 @@
 
 import contextlib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from sglang.srt.batch_overlap import two_batch_overlap as tbo
 from sglang.srt.layers.attention import dsa_backend
+from sglang.srt.layers.attention.dsa import dsa_indexer
+from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.model_executor.forward_batch_info import ForwardMode as Mode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.runtime_context import get_parallel
@@ -14,7 +17,8 @@ from sglang.srt.runtime_context import get_parallel
 import portable_nsa as nsa
 
 from . import launches
-from .rank import DEVICE, DRAFTS, LATENT_ROWS, Rank, verify_input
+from .rank import DEVICE, DRAFTS, LATENT_ROWS, SLOTS, Rank, verify_input
+from .stand_ins import IS_OLD
 
 ATTENTION_RANKS = {"context limit": 8, "ragged": 8, "overlap": 1}  # DP attention gives a rank all heads
 LONG = 2100  # a prefix longer than top-k
@@ -30,6 +34,13 @@ def rank_of(plugin, tmp_path):
             return Rank(tmp_path, latent)
 
         yield make
+        finish_step()  # no test leaves a fault unraised, so SGLang's padding and warm-ups make none
+
+
+def finish_step():
+    """As the scheduler ends a step: it waits for the tokens, and sends them."""
+    torch.cuda.synchronize()
+    SchedulerOutputStreamer.stream_output(mock.MagicMock(defer_outputs=False), [], False)
 
 
 class Graph:
@@ -53,7 +64,8 @@ class Graph:
         self.backend.init_forward_metadata_in_graph(self.static)
         self.results = [self.rank.forward(*part, inputs) for part, inputs in zip(self.parts, self.inputs, strict=True)]
 
-    def replay(self, batch):
+    def load(self, batch):
+        """All that the host does before a replay."""
         static = self.static
         for name in ("input_ids", "req_pool_indices", "seq_lens", "out_cache_loc", "positions"):
             getattr(static, name).copy_(getattr(batch, name))
@@ -61,6 +73,9 @@ class Graph:
         self.backend.init_forward_metadata_out_graph(
             SimpleNamespace(**view, spec_info=batch.spec_info, seq_lens_cpu=None)
         )
+
+    def replay(self, batch):
+        self.load(batch)
         self.run()
         for (_, part), inputs, result in zip(self.parts, self.inputs, self.results, strict=True):
             self.rank.check(part, inputs, *result)
@@ -203,6 +218,105 @@ def test_keys_and_head_weights_may_come_from_one_projection(rank_of):
     page, offset = divmod(int(batch.out_cache_loc), 64)
     stored = rank.runner.token_to_kv_pool.get_index_k_with_scale_buffer(0)[page, 128 * offset :][:128]
     assert torch.cosine_similarity(stored.view(torch.float8_e4m3fn).float(), rank.keys[batch.out_cache_loc]) > 0.99
+
+
+@pytest.mark.parametrize("variant", ["fp32", "lora", *([] if IS_OLD else ["bf16_head_gate"])])
+def test_head_weights_are_those_of_stock_on_cuda(rank_of, monkeypatch, variant):
+    rank = rank_of("ragged")
+    indexer, batch, inputs = rank.indexer, rank.batch(Mode.EXTEND, [0], [5]), rank.inputs(5)
+    if DEVICE == "cpu":  # whose mm has no out_dtype
+        monkeypatch.setattr(dsa_indexer, "_is_cuda", True)
+        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype=torch.bfloat16: (a.float() @ b.float()).to(out_dtype))
+    indexer.bf16_head_gate = variant == "bf16_head_gate"
+    expected = indexer._project_and_scale_head_gates(inputs.x)
+    if variant == "lora":
+        indexer.weights_proj.set_lora = True
+        indexer.weights_proj.register_forward_hook(lambda module, x, out: (out[0] + 1, None))
+        expected = indexer.weights_proj(inputs.x)[0].float()
+    rank.backend.init_forward_metadata(batch)
+    select = nsa.SparseAttention.select
+    with mock.patch.object(nsa.SparseAttention, "select", autospec=True, side_effect=select) as spy:
+        rank.forward(rank.backend, batch, inputs)
+    ratios = spy.call_args.args[4].float() / expected  # a positive constant changes no pick
+    assert ratios.min() > 0 and ratios.max() / ratios.min() < 1 + 1e-5
+
+
+@pytest.fixture
+def unseen_lengths(monkeypatch):
+    """As on a GPU. On a CPU the host would read the lengths, and refuse them before any kernel ran."""
+    monkeypatch.setattr(nsa.Plan, "_check_host_inputs", lambda *_: None)
+
+
+def rid_of_row_2(rank):
+    """Has SGLang's pool give rows to requests."""
+    held = {"req_pool_idx": None, "holds_kv": False}
+    requests = [SimpleNamespace(rid=f"id-{n}", kv=SimpleNamespace(**held), **held) for n in range(4)]
+    return requests[rank.runner.req_to_token_pool.alloc(requests).index(2)].rid
+
+
+def spoiled(rank, mode, width, cause):
+    """A step whose second request runs past the table, or has a slot outside the pool, and the message for it."""
+    batch = rank.batch(mode, rank.fill(70, 9), [width] * 2)
+    if cause == "positions":
+        batch.seq_lens[1] = rank.table.shape[1] + width
+    else:
+        rank.table[2, 3] = 2 * SLOTS
+    message = f"req_pool_idx 2, last given to rid {rid_of_row_2(rank)}: .*{cause}"
+    return batch, pytest.raises(nsa.CapacityError, match=message)
+
+
+@pytest.mark.parametrize("cause", ["positions", "outside the cache"])
+@pytest.mark.parametrize("then", ["next step", "output"])
+def test_a_fault_in_an_eager_step_stops_the_engine(rank_of, unseen_lengths, cause, then):
+    """It is the backend's first attention, at a scale that is not the config's."""
+    rank = rank_of("ragged")
+    batch, stops = spoiled(rank, Mode.DECODE, 1, cause)
+    assert rank.layer.scaling != rank.backend.attn.config.scale
+    rank.backend.init_forward_metadata(batch)
+    rank.forward(rank.backend, batch, rank.inputs(2))
+    torch.cuda.synchronize()
+    with stops as raised:
+        finish_step() if then == "output" else rank.backend.init_forward_metadata(padding(rank, Mode.DECODE, 1, 1))
+    assert raised.value.row == 2
+
+
+@pytest.mark.parametrize("tbo_halves", [False, True], ids=["whole", "tbo"])
+def test_a_fault_in_a_graph_stops_the_next_replay(rank_of, tbo_halves):
+    rank = rank_of("overlap")
+    backend, static = rank.backend, padding(rank, Mode.TARGET_VERIFY, 2, DRAFTS)
+    if tbo_halves:
+        static = split(backend := rank.new_tbo_backend(), static)
+    graph = Graph(rank, backend, static)
+    batch, stops = spoiled(rank, Mode.TARGET_VERIFY, DRAFTS, "outside the cache")  # only the layers find this one
+    graph.load(batch)
+    graph.run()
+    torch.cuda.synchronize()
+    with stops, mock.patch.object(torch.cuda, "synchronize", side_effect=AssertionError("it waited")):
+        graph.load(batch)
+
+
+def test_a_fault_in_a_later_draft_step_stops_the_next_replay(rank_of, unseen_lengths):
+    rank = rank_of("ragged")
+    drafts = dsa_backend.DeepseekSparseAttnMultiStepBackend(rank.runner, 1, 3)
+    batch = padding(rank, Mode.DECODE, 1, 1)
+    drafts.init_forward_metadata_out_graph(batch, in_capture=True)
+    drafts.init_forward_metadata_in_graph(batch)
+    batch.req_pool_indices[0], batch.seq_lens[0] = 2, rank.table.shape[1] - 1  # the first step still fits
+    drafts.init_forward_metadata_out_graph(batch)
+    drafts.init_forward_metadata_in_graph(batch)
+    torch.cuda.synchronize()
+    with pytest.raises(nsa.CapacityError, match=f"rid {rid_of_row_2(rank)}: .* {rank.table.shape[1] + 1} positions"):
+        drafts.init_forward_metadata_out_graph(batch)
+
+
+@pytest.mark.skipif(IS_OLD, reason="0.5.17 never captures that hook")
+def test_the_hook_before_a_replay_is_never_captured(rank_of):
+    from sglang.srt.model_executor.runner.metadata_glue_graph import MetadataGlueGraph
+
+    rank, glue = rank_of("ragged"), MetadataGlueGraph(DEVICE)
+    for _ in range(glue.NUM_WARMUP + 2):
+        glue.run(rank.backend, padding(rank, Mode.DECODE, 1, 1), "key")
+    assert glue.eager == glue.NUM_WARMUP + 2
 
 
 def test_what_attention_cannot_do_is_refused(rank_of):

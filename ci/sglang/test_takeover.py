@@ -46,11 +46,20 @@ def test_the_documented_launches_are_accepted(plugin, tmp_path, launch):
         (["--cuda-graph-backend-prefill=breakable"], {}, "prefill graphs"),
         (['--cuda-graph-config={"decode": {"backend": "breakable"}}'], {}, "decode graphs in pieces"),
         ([], {"index_local_tokens": 8}, "index_local_tokens asks for forced picks"),
+        ([], {"index_novelty": 8}, "index_novelty: unknown"),
     ],
 )
 def test_an_unsupported_launch_is_refused_by_name(plugin, tmp_path, more, model, named):
     with pytest.raises(nsa.UnsupportedError, match=named):
         load(tmp_path, launches.documented()["context limit"], *more, **model)
+
+
+def test_a_scale_on_which_engines_disagree_is_left_to_sglang(plugin, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2048.0, "mscale_all_dim": 1.0, "attention_factor": 1.0}
+    rope = yarn | {"rope_theta": 1e4, "original_max_position_embeddings": 4096}
+    assert load(tmp_path, launches.documented()["context limit"], rope_parameters=rope)
+    with pytest.raises(nsa.InputError, match="attention_factor"):
+        nsa.Config.from_pretrained(tmp_path)
 
 
 def test_every_refused_option_is_one_of_sglangs(tmp_path):

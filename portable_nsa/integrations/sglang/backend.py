@@ -10,7 +10,7 @@ from torch import Tensor
 
 import portable_nsa as nsa
 
-from . import options
+from . import faults, options
 from .pools import Pools
 
 
@@ -44,6 +44,7 @@ class Backend(base_attn_backend.AttentionBackend):
     """Stands for `DeepseekSparseAttnBackend`."""
 
     needs_cpu_seq_lens = False
+    requires_eager_metadata = True  # or 1.0.1 may capture `init_forward_metadata_out_graph`, and stop calling it
     use_mha = False
     plan: nsa.Plan
 
@@ -59,28 +60,34 @@ class Backend(base_attn_backend.AttentionBackend):
         self.runner_ids = getattr(model_runner, "runner_ids", None)
         # 0.5.17 sizes EAGLE's mask by this, and a request can run past the context as far as the table goes.
         self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
-        config = nsa.Config.from_pretrained(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
+        config = options.config(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
         self._settings: dict[str, Any] = {
             "device": self.req_to_token_pool.req_to_token.device,
             "kernels": options.kernels(),
             "batch_invariant": get_exec().deterministic.enable_deterministic_inference,
         }
         self.attn = nsa.SparseAttention(config, **self._settings)
+        self._by_scale = {config.scale: self.attn}
         self.pools = Pools(config, self.token_to_kv_pool)
         self._draft_step = speculative_step_id
         self._graph_plans: dict[tuple[int, int], nsa.Plan] = {}
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        self.plan = self.attn.plan(self._batch(forward_batch))
+        self.plan = self._new_plan(self._batch(forward_batch))
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        """Runs before each replay. The graph plans for itself, but only the host can raise what it found."""
+        faults.check(self.attn)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        """The graph plans for itself, from the runner's static buffers, so a replay leaves the host nothing to do."""
+        """The graph plans for itself, from the runner's static buffers."""
         batch = self._batch(forward_batch)
         size = batch.num_requests, batch.num_tokens
         if size in self._graph_plans:
-            self._graph_plans[size].update(batch)
+            with faults.naming_the_request():
+                self._graph_plans[size].update(batch)
         else:
-            self._graph_plans[size] = self.attn.plan(batch)
+            self._graph_plans[size] = self._new_plan(batch)
         self.plan = self._graph_plans[size]
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
@@ -121,14 +128,25 @@ class Backend(base_attn_backend.AttentionBackend):
             return q.new_zeros(len(q), config.heads, config.latent_dim)
         if topk_indices is None:
             raise nsa.InputError(f"topk_indices: layer {layer.layer_id} has no selection, its own or an earlier one")
-        if layer.scaling != config.scale:  # the model's own is the authority
-            self.attn = nsa.SparseAttention(dataclasses.replace(config, scale=layer.scaling), **self._settings)
         cache = self.pools.latent(layer.layer_id)
         if save_kv_cache and k is not None:
             self.attn.store(self.plan, cache, _rows(k, k_rope), None)
-        return self.attn.attend(self.plan, cache, _rows(q, q_rope, config.heads), topk_indices)
+        return self._with_scale(layer.scaling).attend(self.plan, cache, _rows(q, q_rope, config.heads), topk_indices)
 
     forward_extend = forward_decode = forward
+
+    def _new_plan(self, batch: nsa.Batch) -> nsa.Plan:
+        with faults.naming_the_request():
+            plan = self.attn.plan(batch)
+        faults.watch(self.attn, plan)
+        return plan
+
+    def _with_scale(self, scale: float) -> nsa.SparseAttention:
+        """The layer's own scale is the authority. `self.attn` still makes every plan, and so hears of every fault."""
+        if scale not in self._by_scale:
+            config = dataclasses.replace(self.attn.config, scale=scale)
+            self._by_scale[scale] = nsa.SparseAttention(config, **self._settings)
+        return self._by_scale[scale]
 
     def _batch(self, forward_batch: Any) -> nsa.Batch:
         return to_batch(self.req_to_token_pool.req_to_token, forward_batch, self._draft_step)
@@ -154,7 +172,8 @@ class DraftBackends:
             step.init_forward_metadata_in_graph(forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        """The graph plans for itself."""
+        for step in self.attn_backends:
+            step.init_forward_metadata_out_graph(forward_batch, in_capture)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Each graph's plan is made in its warm-up."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import sglang
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.model_executor.forward_context import get_attn_backend
@@ -53,8 +54,19 @@ def _key_and_weights(indexer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     if indexer.use_dsa_indexer_fusion:
         key, weights = indexer.wk_weights_proj(x)[0].split([indexer.head_dim, indexer.n_heads], dim=1)
     else:
-        key, weights = indexer.wk(x)[0], indexer.weights_proj(x)[0]
+        key, weights = indexer.wk(x)[0], _head_weights(indexer, x)
     return indexer.k_norm(key.contiguous()), weights
+
+
+def _head_weights(indexer: Any, x: Tensor) -> Tensor:
+    """By SGLang's own methods, which on CUDA keep the product in fp32 where the module would round it to bf16."""
+    if getattr(indexer.weights_proj, "set_lora", False):  # those methods read only the base weight
+        weights: Tensor = indexer.weights_proj(x)[0]
+    elif sglang.__version__.startswith("0."):
+        weights = indexer._weights_proj_bf16_in_fp32_out(x)
+    else:
+        weights = indexer._bf16_head_gate(x) if indexer.bf16_head_gate else indexer._project_head_gates(x)
+    return weights
 
 
 def _apply_rope(indexer: Any, positions: Tensor, query: Tensor, key: Tensor) -> None:

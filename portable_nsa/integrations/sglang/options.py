@@ -54,6 +54,11 @@ def kernels() -> str:
     return choice
 
 
+def config(model: Any, tp: int = 1) -> nsa.Config:
+    """SGLang rotates, and each layer has its own scale, so the reader need not judge the RoPE block."""
+    return nsa.Config.from_pretrained(model.to_dict() | {"rope_parameters": None, "rope_scaling": None}, tp=tp)
+
+
 def check(arguments: Mapping[str, Any], model: Any) -> None:
     """Raises for all that is unsupported in SGLang's resolved arguments and in the target's transformers config."""
     if reasons := [*_model_objections(model), *_option_objections(arguments)]:
@@ -66,7 +71,7 @@ def _model_objections(model: Any) -> Iterator[str]:
         yield f"the model is a {architecture}, not one of {', '.join(ARCHITECTURES)}"
         return
     try:
-        nsa.Config.from_pretrained(model)
+        config(model)
     except nsa.InputError as error:
         yield str(error)
     for key, feature in _MODEL_FEATURES.items():

@@ -34,3 +34,6 @@ def replay(original: Callable[..., None], backends: Any, view: Any) -> None:
     """Before a replay SGLang splits the batch again, by host lengths. The graph already plans both halves."""
     if not isinstance(backends.primary, Backend):
         original(backends, view)
+        return
+    for half in backends.children:
+        half.init_forward_metadata_out_graph(view)  # it reads nothing of the batch

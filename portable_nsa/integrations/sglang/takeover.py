@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_context, get_exec, get_parallel
 
 import portable_nsa as nsa
 
-from . import backend, indexer, options, overlap
+from . import backend, faults, indexer, options, overlap
 
 logger = logging.getLogger("portable_nsa")
 
@@ -46,6 +46,10 @@ def apply() -> None:
         _TBO + "split_spec_info": overlap.split_spec_info,
         _TBO + "TboForwardBatchPreparer.prepare_raw": overlap.prepare_halves,
         "sglang.srt.layers.attention.tbo_backend:TboAttnBackend._dispatch_children_from_replay_view": overlap.replay,
+        "sglang.srt.mem_cache.memory_pool:ReqToTokenPool.alloc": faults.allocate_rows,
+        "sglang.srt.managers.scheduler_components.output_streamer:SchedulerOutputStreamer.stream_output": (
+            faults.stream_output
+        ),
     }
     places = {path: _locate(path) for path in (*replacements, *wrappers)}
     for path, wrapper in wrappers.items():
