@@ -203,6 +203,8 @@ def _candidates(
     for provider in PROVIDERS if named is None or named in PROVIDERS else [named]:
         kernels = _exclusion(provider, choice, target) or covered or load(provider, target)
         if isinstance(kernels, str):
+            if choice in _MIXES and provider.native and target.arch in provider.serves and not covered:
+                _warn_of_loss(provider.name, kernels)
             yield provider.name, kernels
         elif operation not in kernels:
             yield provider.name, f"has no '{operation}' kernel"
@@ -214,6 +216,11 @@ def _candidates(
             # The providers after it are spared their checks, so none of them may serve.
             covered = f"it stands in only if {provider.name} fails its self-check"
             yield provider.name, kernels[operation]
+
+
+@functools.cache
+def _warn_of_loss(name: str, reason: str) -> None:
+    warnings.warn(f"portable_nsa: {name} steps aside for slower kernels: {reason}", RuntimeWarning, stacklevel=1)
 
 
 @functools.cache

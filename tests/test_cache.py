@@ -161,7 +161,7 @@ def test_a_copy_writes_into_its_own_tensors(duplicate):
 @pytest.mark.parametrize("name", ["latent", "index"])
 def test_a_tensor_cannot_be_swapped_behind_the_kernels(name):
     cache = nsa.Cache.allocate(CONFIG, 1, device="cpu")
-    with pytest.raises(AttributeError, match=f"^{name}: a cache's tensors are fixed"):
+    with pytest.raises(AttributeError, match=f"^{name}: it is fixed"):
         setattr(cache, name, getattr(cache, name).clone())
     cache.latent += 1  # assigns the same tensor
     assert cache.latent.all()

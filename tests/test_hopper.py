@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -15,8 +16,10 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import target
-from portable_nsa.backends.cuda.hopper import attend, driver, launch, nvrtc, passes, score, support, topk
+from portable_nsa import dispatch, target
+from portable_nsa.backends.cuda.hopper import attend, passes, score, store, topk
+from portable_nsa.backends.cuda.jit import driver, nvrtc, structs
+from portable_nsa.backends.cuda.jit import program as jit
 from portable_nsa.bench.scene import Pool, Scene
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
@@ -24,11 +27,6 @@ from portable_nsa.conformance.case import Mismatch, Size
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.subject import execute
 from portable_nsa.target import Target
-
-try:
-    nvrtc.version()
-except nsa.UnsupportedError as error:
-    pytest.skip(str(error), allow_module_level=True)
 
 H100 = Target("cuda", "sm_90", 132, 227 << 10)
 KERNELS = {"plan": "reference"} | dict.fromkeys(("store", "score", "topk", "attend"), "hopper")
@@ -45,12 +43,13 @@ def launches():
         "launch": lambda program, *_, **__: programs.append(program),
         "largest_cluster": lambda _, device, clusters, most: most,
         "cubin": b"",
+        "load": lambda program, device: None,
     }
     with (
         mock.patch.object(target, "CPU", H100),
-        mock.patch.object(driver, "_call"),
+        mock.patch.object(score, "tensor_map", lambda *facts: repr(facts).encode()),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
-        mock.patch.multiple(launch.Program, **stand_ins),
+        mock.patch.multiple(jit.Program, **stand_ins),
     ):
         yield programs
 
@@ -68,19 +67,32 @@ def launched(config, requests, new, context, *, table_page=64, tree=False, **for
         inputs = (torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in shapes)
         attn(attn.plan(batch), nsa.Cache.allocate(config, 1, device="cpu", **formats), *inputs)
     in_passes = [program for program in programs if programs.count(program) > 1]
-    return programs + [program.relayed for program in in_passes] + [passes.post()] * bool(in_passes)
+    return (
+        programs
+        + [{"score": score.SCORE, "topk": topk.TOPK}[each.name].relayed(each) for each in in_passes]
+        + [passes.POST.variant("sm_90")] * bool(in_passes)
+    )
 
 
 def report(program):
     if program not in _LOGS:
-        _LOGS[program] = nvrtc.compile_source(program.name, *program.sources(), "--ptxas-options=-v")[1]
+        _LOGS[program] = nvrtc.compile_source(program.name, program.arch, *program.texts(), "--ptxas-options=-v")[1]
     return _LOGS[program]
+
+
+def spills(program):
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", report(program))))
 
 
 def check(programs):
     assert {program.name.partition("_")[0] for program in programs} >= {"store", "score", "topk", "attend"}
     for program in programs:
         assert not re.search(REMARKS, report(program)), report(program)
+        assert "bytes smem" not in report(program)  # CUDA 12 allows a kernel 48 KB of that, the static kind
+
+
+def test_the_compiler_is_the_one_that_was_asked_for():
+    assert nvrtc.version().startswith(os.environ.get("EXPECTED_NVRTC", "1"))
 
 
 def test_the_ten_workloads_compile_without_spills():
@@ -89,7 +101,10 @@ def test_the_ten_workloads_compile_without_spills():
         programs = launched(workload.config, *sizes, latent_format=workload.latent_format)
         check(programs)
         for program in programs:
-            assert " 0 bytes stack frame, 0 bytes spill stores" in report(program), (workload.name, program.constants)
+            assert not re.search(r"[1-9]\d* bytes (stack frame|spill)", report(program)), (
+                workload.name,
+                program.constants,
+            )
 
 
 @functools.cache
@@ -102,7 +117,7 @@ def attention_kernels():
         for latent_format in ("fp8", "plain"):
             layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format)._layout
             for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (None, *range(1, 1200))):
-                programs.add(attend._choose(heads, 64, shape, layout, tokens, H100.units, 0).kernel)
+                programs.add(attend._choose(heads, 64, shape, layout, tokens, H100, 0).kernel)
     attend._choose.cache_clear()  # those sizes of clusters were not a card's
     return programs
 
@@ -110,7 +125,7 @@ def attention_kernels():
 def test_every_form_of_attention_compiles_without_spills():
     assert len(attention_kernels()) == 14
     for program in attention_kernels():
-        assert " 0 bytes spill stores" in report(program) and not re.search(REMARKS, report(program)), program.constants
+        assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
 def test_the_cases_that_a_sanitizer_runs_reach_every_form_of_attention():
@@ -141,7 +156,7 @@ def test_trees_over_a_slot_table_compile():
 def test_passes_over_a_slot_table_compile(tree):
     programs = launched(WORKLOADS["7"].config, 24, 8, 1 << 20, table_page=1, tree=tree)
     check(programs)
-    assert tree or all(" 0 bytes spill stores" in report(program) for program in programs)
+    assert tree or all(not spills(program) for program in programs)
     assert {program.name for program in programs if program.constants.get("RELAYED")} == {"score", "topk"}
 
 
@@ -167,23 +182,90 @@ def test_the_cases_that_a_sanitizer_runs_reach_each_form_of_selection(case, kern
     assert any(each.name == kernel and each.constants.items() >= constants.items() for each in programs)
 
 
-def test_a_kernel_that_does_not_compile_is_an_objection():
-    (reason,) = support.compilation(launch.Program("store", {}))
-    assert "store.cu does not compile with NVRTC" in reason and "undefined" in reason
+@pytest.fixture
+def fresh_dispatch(monkeypatch, tmp_path):
+    """Forgets the choices, programs and failures of other tests, and leaves none to them."""
+    monkeypatch.setenv("PORTABLE_NSA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "_broken", {})
+    monkeypatch.setattr(target, "CPU", H100)
+    memories = (
+        dispatch.choose,
+        dispatch.load,
+        jit.Source.variant,
+        store._program,
+        score._program,
+        topk._program,
+        attend._choose,
+    )
+    for memory in memories:
+        memory.cache_clear()
+    yield
+    for memory in memories:
+        memory.cache_clear()
+
+
+def providers_of_prefills(*lengths):
+    config, found = WORKLOADS["1"].config, set()
+    attn = nsa.SparseAttention(config, device="cpu", kernels={"plan": "reference"})
+    for length in lengths:
+        plan = attn.plan(nsa.Batch.extend(torch.zeros(1, 64, dtype=torch.int32), [0], [length]))
+        lines = attn.explain(plan, nsa.Cache.allocate(config, 1, device="cpu")).splitlines()
+        found |= {line.split()[1] for line in lines if not line.startswith((" ", "plan"))}
+    return found
+
+
+def test_a_kernel_that_does_not_compile_warns_once_and_is_not_compiled_again(fresh_dispatch, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_OPTIONS", (*nvrtc._OPTIONS, "--no-such-option"))
+    with mock.patch.object(nvrtc, "compile_source", wraps=nvrtc.compile_source) as compiles, pytest.warns() as caught:
+        assert providers_of_prefills(1, 3, 700, 701, 702) == {"cuda"}
+    names = sorted(call.args[0] for call in compiles.call_args_list)
+    assert names == ["attend_few_heads", "score", "store", "topk"]
+    assert (
+        sorted(re.search(r"(\w+) steps aside.*does not compile.*no-such", str(each.message))[1] for each in caught)
+        == names
+    )
+
+
+def test_a_missing_compiler_warns_once(fresh_dispatch, monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", mock.Mock(side_effect=RuntimeError("no libnvrtc")))
+    with pytest.warns(RuntimeWarning, match="hopper steps aside.*no libnvrtc") as caught:
+        assert providers_of_prefills(700, 701) == {"cuda"}
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("variable", "folder"), [("PORTABLE_NSA_CACHE_DIR", ""), ("XDG_CACHE_HOME", "portable_nsa")])
+def test_a_tilde_in_the_cache_folder_is_the_home_folder(variable, folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("PORTABLE_NSA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, "~/kernels")
+    nvrtc.build("empty", "sm_90", "", {})
+    assert len(list((tmp_path / "kernels" / folder).glob("empty-*.cubin"))) == 1
+
+
+def test_a_struct_is_filled_by_name_and_a_swapped_field_does_not_compile():
+    pair = structs.Struct("Pair", "float first; i64 second;")
+    assert pair.packer("second", first=0.0)(7) == pair.pack(first=0.0, second=7) == bytes(8) + (7).to_bytes(8, "little")
+    with pytest.raises(TypeError, match="expected the fields"):
+        pair.pack(first=0.0, third=7)
+    (program, *_) = launched(WORKLOADS["1"].config, 1, 1, 64)
+    text, headers = program.texts()
+    swapped = headers["params.cuh"].replace("i64 limit, cache_slots;", "i64 cache_slots, limit;")
+    with pytest.raises(nsa.UnsupportedError, match="static assertion failed"):
+        nvrtc.compile_source(program.name, program.arch, text, headers | {"params.cuh": swapped})
 
 
 def test_the_disk_cache_serves_whole_files_only(tmp_path, monkeypatch):
     monkeypatch.setenv("PORTABLE_NSA_CACHE_DIR", str(tmp_path))
     source = 'extern "C" __global__ void empty() {}'
-    cubin = nvrtc.build("empty", source, {})
+    cubin = nvrtc.build("empty", "sm_90", source, {})
     with mock.patch.object(nvrtc, "compile_source", side_effect=AssertionError("compiled again")):
-        assert nvrtc.build("empty", source, {}) == cubin
+        assert nvrtc.build("empty", "sm_90", source, {}) == cubin
     (path,) = tmp_path.iterdir()
     (plain := tmp_path / "plain").touch()
     assert path.stat().st_mode == plain.stat().st_mode
     path.write_bytes(path.read_bytes()[:-40])
-    assert nvrtc.build("empty", source, {}) == cubin
-    assert nvrtc.build("empty", source + " __device__ int other;", {}) != cubin
+    assert nvrtc.build("empty", "sm_90", source, {}) == cubin
+    assert nvrtc.build("empty", "sm_90", source + " __device__ int other;", {}) != cubin
 
 
 @pytest.fixture
@@ -204,7 +286,7 @@ def prefill(device, **changes):
 
 @pytest.mark.parametrize("capacity", [1 << 16, 1 << 20])
 def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(hopper, capacity):
-    for memory in (launch.program, score._program, topk._program, topk._choose):
+    for memory in (jit.Source.variant, score._program, topk._program, topk._choose):
         memory.cache_clear()  # so that no kernel is loaded yet
     stages = prefill(hopper, capacity=capacity)
     eager, graph = stages.picks[0].clone(), torch.cuda.CUDAGraph()
@@ -214,7 +296,7 @@ def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(hopper, capacit
         with torch.cuda.graph(graph):
             stages.select(0)
     captured = ["cuLaunchKernelEx"] * 2 * stages.plans[0]._tokens.shape.schedule.passes
-    assert [call.args[1] for call in spy.call_args_list] == ["cuLaunchKernelEx", "cuGraphLaunch", *captured]
+    assert [call.args[1].__name__ for call in spy.call_args_list] == ["cuLaunchKernelEx", "cuGraphLaunch", *captured]
     graph.replay()
     assert torch.equal(stages.picks[0], eager)
 
@@ -262,6 +344,6 @@ def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gain
 def test_the_roles_of_wide_attention_meet_at_legal_barriers(hopper):
     sanitizer = "compute-sanitizer --tool synccheck --error-exitcode 1 --report-api-errors no --num-cuda-barriers 1024"
     case = "-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-plain-72-heads"
-    command = [*sanitizer.split(), "--kernel-name", "regex=^attend_wide", sys.executable, *case.split()]
+    command = [*sanitizer.split(), "--kernel-name", "regex=^attend_many", sys.executable, *case.split()]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0 and "hopper: 1 passed" in run.stdout, run.stdout[:4000] + run.stderr[:4000]

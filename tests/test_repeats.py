@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 import portable_nsa as nsa
 from portable_nsa import calls, repeats
-from portable_nsa.backends.cuda.hopper import launch, score
+from portable_nsa.backends.cuda.jit.program import Program
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
 METHODS = {
@@ -108,10 +108,7 @@ class SameMemory(TorchFunctionMode):
 
 def outcome(attn, method, given):
     """Its launches, and where its results are or why it was refused."""
-    with (
-        mock.patch.object(launch.Program, "launch", autospec=True) as launched,
-        mock.patch.object(score, "tensor_map", lambda *facts: repr(facts).encode()),
-    ):
+    with mock.patch.object(Program, "launch", autospec=True) as launched:
         try:
             options = {name.split()[-1]: given[name] for name in METHODS[method] if name in given}
             result = getattr(attn, method)(given["plan"], given["cache"], **options)

@@ -2,7 +2,7 @@
 
     python -m tools.tune_hopper attend --rows 2 3 --settings 1,4,2,1 1,2,3,2 --clusters 1 4
 
-A setting lists the fields of its record in backends/cuda/hopper/tuning.py: Score, Topk or Narrow.
+A setting lists the fields of its record in backends/cuda/hopper/tuning.py: Score, Topk or FewHeads.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from portable_nsa.bench.workloads import named
 STAGES = {
     "score": ("score", tuning.Score, score._program),
     "topk": ("topk", tuning.Topk, topk._choose),
-    "attend": ("narrow", tuning.Narrow, attend._choose),
+    "attend": ("few_heads", tuning.FewHeads, attend._choose),
 }
 
 

@@ -1,4 +1,4 @@
-// What the two attention kernels share: their parameters, the cache's rows, and the way from a pick to its row.
+// What the two attention kernels share: the cache's rows, and the way from a pick to its row.
 #pragma once
 #include "tokens.cuh"
 
@@ -12,24 +12,6 @@ constexpr float LEVEL = 6, HEADROOM = 14, NO_BASE = -1e30f;
 // An fp8 row's weight includes its scale. This floor keeps the sum of the bare weights finite.
 constexpr float LEAST_SCALE = 0x1p-90f;
 
-struct Params {
-  Tokens tokens;
-  const Either<FP8, u8, u16>::type* cache;
-  i64 page_stride, row_stride, cache_slots;
-  const u16* q_nope;
-  i64 nope_token_stride, nope_head_stride;
-  const u16* q_rope;
-  i64 rope_token_stride, rope_head_stride;
-  const int* picks;
-  i64 picks_stride, width;
-  u16* out;
-  i64 out_token_stride, out_head_stride;
-  const float* sink;
-  float* lse;
-  i64 heads, limit;
-  float scale;
-};
-
 // Stands in for a pick that is ignored, since a weight of 0 would not cancel a NaN.
 __device__ __align__(128) const u8 ZERO_ROW[ROW_BYTES] = {};
 
@@ -41,15 +23,14 @@ struct Picks {
   };
 
   const Params& p;
-  int token;
   const int* picks;
   const Entry* table = nullptr;
   Sight sight;
   int width = 0;
 
-  DEVICE Picks(const Params& p, int token) : p(p), token(token), picks(p.picks + token * p.picks_stride) {
+  DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
     if (token < p.limit)
-      sight = Sight(p.tokens, token, p.cache_slots), table = p.tokens.table_row(token), width = p.width;
+      sight = Sight(p.tokens, token, p.cache_slots), table = table_row(p.tokens, token), width = p.width;
   }
 
   DEVICE int read(int index) const { return index < width ? picks[index] : -1; }
@@ -60,9 +41,9 @@ struct Picks {
   }
 
   DEVICE const u8* row(Found found) const {
-    if (found.position < 0 || !p.tokens.in_cache(found.entry, p.cache_slots, token)) return ZERO_ROW;
+    if (found.position < 0 || !in_cache(p.tokens, table, found.entry, p.cache_slots)) return ZERO_ROW;
     const u32 slot = u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE;
-    return reinterpret_cast<const u8*>(p.cache + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
+    return reinterpret_cast<const u8*>(p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
   }
 };
 

@@ -1,18 +1,34 @@
-"""Launches attend_narrow.cu or attend_wide.cu."""
+"""Launches attend_few_heads.cu or attend_many_heads.cu."""
 
 import functools
-import struct
 from typing import NamedTuple
 
-from portable_nsa.arguments import address
-from portable_nsa.cache import Cache, Layout
-from portable_nsa.ops import AttendCall, Problem, Relaunch
-from portable_nsa.tokens import Shape, Tokens
+from ....arguments import address
+from ....cache import Cache, Layout
+from ....ops import AttendCall, Problem, Relaunch
+from ....target import Target
+from ....tokens import Shape, Tokens
+from ..jit.program import Program, Source, build_failures, constants
+from ..jit.structs import Struct, strides
+from ..jit.tokens import TOKENS, pack_tokens, token_constants
+from . import support, tuning, wgmma
 
-from . import support, tuning
-from .launch import TOKENS, Program, constants, pack_tokens, program
-
-_PARAMS = struct.Struct(f"{TOKENS}20qf4x")
+_PARAMS = Struct(
+    "Params",
+    """
+    Tokens tokens;
+    const Either<FP8, u8, u16>* latent; i64 page_stride, row_stride, cache_slots;
+    const u16* q_nope; i64 nope_token_stride, nope_head_stride;
+    const u16* q_rope; i64 rope_token_stride, rope_head_stride;
+    const int* picks; i64 picks_stride, width;
+    u16* out; i64 out_token_stride, out_head_stride;
+    const float* sink; float* lse;
+    i64 heads, limit; float scale;
+    """,
+    TOKENS,
+)
+FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, _PARAMS))
+MANY_HEADS = Source(__package__, "attend_many_heads", (TOKENS, _PARAMS), {"wgmma.cuh": wgmma.header()})
 
 
 class _Choice(NamedTuple):
@@ -22,58 +38,66 @@ class _Choice(NamedTuple):
 
 
 def objections(problem: Problem) -> list[str]:
-    config, plan, cache = problem.config, problem.plan, problem.cache
+    config, plan, cache, target = problem.config, problem.plan, problem.cache, problem.target
     assert config and plan and cache
     if reasons := support.inputs(problem) + support.latent_rows(config, cache):
         return reasons
-    # The kernels for any batch, a lone token and a full plan: each source that a call can need, in its likely forms.
-    units = problem.target.units
-    programs = [_choose(config.heads, config.rope_dim, plan, cache, None, units, 0).kernel]
+    # The kernels for any batch, a lone token and a full plan: each source that a call can need, in its likely variants.
+    programs = [_choose(config.heads, config.rope_dim, plan, cache, None, target, 0).kernel]
     for tokens in () if problem.batch_invariant else (1, max(1, plan.max_tokens)):
-        if not tuning.prefers_wide(config.heads, tokens, units):
-            settings, most = tuning.narrow(config.heads, cache.latent_format == "fp8", tokens, units)
-            programs.append(_narrow(config.rope_dim, plan, cache, settings, most > 1))
-    return support.compilation(*programs)
+        if not tuning.prefers_many_heads(config.heads, tokens, target.units):
+            settings, most = tuning.few_heads(config.heads, cache.latent_format == "fp8", tokens, target.units)
+            programs.append(_few_heads(target, _common(config.rope_dim, plan, cache), settings, most > 1))
+    return build_failures(*programs)
 
 
 def _common(rope_dim: int, plan: Shape, cache: Layout) -> dict[str, int]:
-    return support.latent_constants(rope_dim, cache) | support.table_constants(plan)
+    return support.latent_constants(rope_dim, cache) | token_constants(plan)
 
 
-def _narrow(rope_dim: int, plan: Shape, cache: Layout, settings: tuning.Narrow, clustered: bool) -> Program:
-    clusters = {"CLUSTERED": clustered, "MAX_CLUSTER": tuning.MAX_CLUSTER}
-    return program("attend_narrow", **clusters, **constants(settings), **_common(rope_dim, plan, cache))
+def _few_heads(target: Target, common: dict[str, int], settings: tuning.FewHeads, clustered: bool) -> Program:
+    return FEW_HEADS.variant(
+        target.arch, CLUSTERED=clustered, MAX_CLUSTER=tuning.MAX_CLUSTER, **constants(settings), **common
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def _choose(
-    heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, units: int, device: int
+    heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, target: Target, device: int
 ) -> _Choice:
     """`tokens` is None where the choice may not depend on the batch."""
-    if tuning.prefers_wide(heads, tokens, units):
-        return _Choice(program("attend_wide", **_common(rope_dim, plan, cache)), -(-heads // 64), 1)
-    settings, most = tuning.narrow(heads, cache.latent_format == "fp8", tokens, units)
+    common = _common(rope_dim, plan, cache)
+    if tuning.prefers_many_heads(heads, tokens, target.units):
+        return _Choice(MANY_HEADS.variant(target.arch, **common), -(-heads // 64), 1)
+    settings, most = tuning.few_heads(heads, cache.latent_format == "fp8", tokens, target.units)
     clusters, size = -(-heads // (8 * settings.octets)), 1
     if tokens and most > 1:
-        size = _narrow(rope_dim, plan, cache, settings, True).largest_cluster(device, tokens * clusters, most)
-    return _Choice(_narrow(rope_dim, plan, cache, settings, size > 1), clusters, size)
+        size = _few_heads(target, common, settings, True).largest_cluster(device, tokens * clusters, most)
+    return _Choice(_few_heads(target, common, settings, size > 1), clusters, size)
 
 
-def run(units: int, call: AttendCall) -> Relaunch:
-    tokens, cache, limit, nope, rope, picks, scale, sink, out, lse, batch_invariant = call
+def run(target: Target, call: AttendCall) -> Relaunch:
+    cache, nope, rope, picks, out = call.cache, call.q_nope, call.q_rope, call.picks, call.out
     device, (rows, heads, _) = cache.device.index, out.shape
-    size = None if batch_invariant else rows
-    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, tokens.shape, cache._layout, size, units, device)
-    assert cache._latent is not None
-    cache_sizes, pick_sizes = (*cache._latent.stride()[:2], cache.num_slots), (picks.stride(0), picks.shape[1])
-    nope_strides, rope_strides, out_strides = nope.stride()[:2], rope.stride()[:2], out.stride()[:2]
+    size, shape = None if call.batch_invariant else rows, call.tokens.shape
+    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, shape, cache._layout, size, target, device)
+    pack = _PARAMS.packer(
+        *("tokens", "latent", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
+        **strides(cache._latent, "page_stride", "row_stride"),
+        **strides(nope, "nope_token_stride", "nope_head_stride"),
+        **strides(rope, "rope_token_stride", "rope_head_stride"),
+        **strides(out, "out_token_stride", "out_head_stride"),
+        **strides(picks, "picks_stride"),
+        width=picks.shape[1],
+        cache_slots=cache.num_slots,
+        heads=heads,
+        limit=call.limit,
+        scale=call.scale,
+    )
 
-    def launch(tokens: Tokens, cache: Cache, nope: int, rope: int, picks: int, sink: int, out: int, lse: int) -> None:
-        params = _PARAMS.pack(
-            *(pack_tokens(tokens), address(cache._latent), *cache_sizes, nope, *nope_strides, rope, *rope_strides),
-            *(picks, *pick_sizes, out, *out_strides, sink, lse, heads, limit, scale),
-        )
+    def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
+        params = pack(pack_tokens(tokens), address(cache._latent), *addresses)
         kernel.launch(device, rows * clusters * cluster, params, cluster)
 
-    launch(tokens, cache, *map(address, (nope, rope, picks, sink, out, lse)))
+    launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
     return Relaunch(launch)

@@ -5,40 +5,42 @@ fills before each replay. So a graph depends on no tensor, and serves every laye
 """
 
 import functools
-import struct
 import threading
 
 import torch
 
-from portable_nsa.arguments import address
-from portable_nsa.cache import Cache
-from portable_nsa.ops import Problem, Relaunch, ScoreCall
-from portable_nsa.tokens import Tokens
+from ....arguments import address
+from ....cache import Cache
+from ....ops import Problem, Relaunch, ScoreCall
+from ....target import Target
+from ....tokens import Tokens
+from ..jit.driver import Graph, current_stream
+from ..jit.program import Grid, Source, build_failures
+from ..jit.structs import Struct
+from . import score, topk
+from .relay import RELAYED_PASS
+from .score import SCORE
+from .topk import TOPK
 
-from . import score, support, topk
-from .driver import Graph, current_stream
-from .launch import Grid, Program, program
-
-_MAILBOX_BYTES = score.PARAMS.size + topk.PARAMS.size
+_MAILBOX_BYTES = SCORE.params.size + TOPK.params.size
 _MOST_PASSES = 1024  # bounds the driver's memory for a graph
-_POST = struct.Struct(f"q{_MAILBOX_BYTES}s")
-_RELAYED_PASS = struct.Struct("2q")
-
-
-def post() -> Program:
-    return program("post", BYTES=_MAILBOX_BYTES)
+_POST_PARAMS = Struct("Params", f"u64* mailbox; u64 words[{_MAILBOX_BYTES // 8}];")
+_pack_post = _POST_PARAMS.packer("mailbox", "words")
+POST = Source(__package__, "post", (_POST_PARAMS,))
 
 
 def objections(problem: Problem) -> list[str]:
     """Those of scoring, and of the launch that comes before it."""
     assert problem.plan
-    return score.objections(problem) or (support.compilation(post()) if problem.plan.schedule.passes > 1 else [])
+    if (reasons := score.objections(problem)) or problem.plan.schedule.passes == 1:
+        return reasons
+    return build_failures(POST.variant(problem.target.arch))
 
 
-def select(units: int, call: ScoreCall) -> Relaunch:
+def select(target: Target, call: ScoreCall) -> Relaunch:
     passes, device = call.passes, call.cache.device.index
-    scoring, pack_score = score.prepare(units, call)
-    picking, pack_topk = topk.prepare(units, call.packed(call.out, 0))  # packed scores have no sizes to read
+    scoring, pack_score = score.prepare(target, call)
+    picking, pack_topk = topk.prepare(target, call.packed(call.out, 0))  # packed scores have no sizes to read
 
     def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
         scratch = score.new_scratch(tokens)
@@ -47,12 +49,12 @@ def select(units: int, call: ScoreCall) -> Relaunch:
         # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
         if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
             for index in range(passes):
-                scoring.kernel.launch(device, scoring.blocks, score.PASS.pack(score_params, index))
-                picking.kernel.launch(device, picking.blocks, topk.PASS.pack(topk_params, index), picking.cluster)
+                scoring.kernel.launch(device, scoring.blocks, SCORE.pack_pass(score_params, index))
+                picking.kernel.launch(device, picking.blocks, TOPK.pack_pass(topk_params, index), picking.cluster)
             return
         stream = current_stream(device)
         graph, mailbox = _relay(scoring, picking, passes, device, stream, threading.get_ident())
-        post().launch(device, 1, _POST.pack(mailbox.data_ptr(), score_params + topk_params))
+        POST.variant(target.arch).launch(device, 1, _pack_post(mailbox.data_ptr(), score_params + topk_params))
         graph.launch(stream)
 
     launch(call.tokens, call.cache, call.index_q.data_ptr(), call.weights.data_ptr(), call.out.data_ptr())
@@ -66,11 +68,11 @@ def _relay(
     """Each stream and thread has its own, so that nothing else can write the mailbox between a post and its replay."""
     mailbox = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device=device)
     stages = []
-    for (kernel, blocks, cluster), offset in ((scoring, 0), (picking, score.PARAMS.size)):
+    for source, (kernel, blocks, cluster), offset in ((SCORE, scoring, 0), (TOPK, picking, SCORE.params.size)):
         kernel.load(device)  # an eager call is also the warm-up for a capture
-        stages.append((kernel.relayed.load(device), blocks, cluster, mailbox.data_ptr() + offset))
+        stages.append((source.relayed(kernel).load(device), blocks, cluster, mailbox.data_ptr() + offset))
     launches = (
-        (function, blocks, cluster, _RELAYED_PASS.pack(address, index))
+        (function, blocks, cluster, RELAYED_PASS.pack(params=address, index=index))
         for index in range(passes)
         for function, blocks, cluster, address in stages
     )

@@ -1,12 +1,7 @@
 // Copies its argument to a mailbox, for the kernels of a graph to read. A thread takes 8 bytes.
-#include "ptx.cuh"
+#include "params.cuh"
 
-struct Params {
-  u64* mailbox;
-  u64 words[BYTES / 8];
-};
-
-extern "C" __global__ void __launch_bounds__(BYTES / 8) post(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(sizeof(Params::words) / 8) post(const __grid_constant__ Params p) {
   await_predecessor();
   p.mailbox[threadIdx.x] = p.words[threadIdx.x];
   TensorMap::release();

@@ -2,18 +2,18 @@
 
 import functools
 
-from portable_nsa.ops import Kernel, Kernels
-from portable_nsa.target import Target
-
-from . import attend, nvrtc, passes, score, store, topk
+from ....ops import Kernel, Kernels
+from ....target import Target
+from ..jit import nvrtc
+from . import attend, passes, score, store, topk
 
 
 def load(target: Target) -> Kernels:
     nvrtc.version()  # raises where NVRTC is missing
-    select = functools.partial(passes.select, target.units)
+    select = functools.partial(passes.select, target)
     return {
-        "store": Kernel(store.run, store.objections),
-        "score": Kernel(functools.partial(score.run, target.units), passes.objections, packs=True, select=select),
-        "topk": Kernel(functools.partial(topk.run, target.units), topk.objections, select=select),
-        "attend": Kernel(functools.partial(attend.run, target.units), attend.objections),
+        "store": Kernel(functools.partial(store.run, target), store.objections),
+        "score": Kernel(functools.partial(score.run, target), passes.objections, packs=True, select=select),
+        "topk": Kernel(functools.partial(topk.run, target), topk.objections, select=select),
+        "attend": Kernel(functools.partial(attend.run, target), attend.objections),
     }

@@ -19,19 +19,6 @@ constexpr int PARTS = (GROUP + PART_TOKENS - 1) / PART_TOKENS, COLUMNS = PARTS *
 // With BOXES, a step whose keys are neighbours in the cache is one copy. Under a page table all steps are.
 constexpr bool ONLY_BOXES = BOXES && TABLE_PAGE > 1;
 
-struct Params {
-  TensorMap pages;  // with BOXES
-  Tokens tokens;
-  const u8* cache;
-  i64 page_stride, cache_slots;
-  const u16* queries;
-  i64 token_stride, head_stride;
-  const void* weights;
-  i64 weight_token_stride, weight_head_stride, weight_type;  // 0: fp32, 1: bf16, 2: fp16
-  i64 query_tokens;
-  float* scores;
-};
-
 struct Shared {
   u8 queries[COLUMNS * 128];
   u8 keys[TEAMS][STAGES][STEP * 128];
@@ -84,7 +71,7 @@ template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit v
     const u32 origin = first_tile * u32(STEPS_PER_TILE), end = min(stop, stop_tile * u32(STEPS_PER_TILE));
     visit(Group{token, min(size, int(p.query_tokens) - token), int(step - origin) * STEP,
                 min(int(end - origin) * STEP, __reduce_max_sync(ALL_LANES, lane < size ? visible : 0)),
-                (stop_tile - first_tile) * SCORE_TILE, tokens.table_row(token),
+                (stop_tile - first_tile) * SCORE_TILE, table_row(tokens, token),
                 p.scores + i64(tokens.score_offsets[token]) * SCORE_TILE});
     step = end;
   }
@@ -126,7 +113,7 @@ struct Pages {
     const u32 lane = threadIdx.x % 32;
     if constexpr (ONLY_BOXES) {
       if (!elected()) return;
-      const bool stored = p.tokens.in_cache(entries[0], cache.slots, group.token);
+      const bool stored = in_cache(p.tokens, group.table, entries[0], cache.slots);
       copy_box(p, cache, stored, entries[0], u32(key) % PAGE, keys, scales, filled);
     } else if (const u32 slot = u32(entries[0]) - lane; BOXES && is_box(slot, cache)) {
       if (elected()) copy_box(p, cache, true, slot / PAGE, slot % PAGE, keys, scales, filled);
@@ -158,7 +145,7 @@ struct Pages {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (int half = 0; half < ENTRIES; ++half) {
       const u32 at = position(key, half), slot = u32(entries[half]) * TABLE_PAGE + at % TABLE_PAGE;
-      const bool stored = at < group.stop_key && p.tokens.in_cache(entries[half], cache.slots, group.token);
+      const bool stored = at < group.stop_key && in_cache(p.tokens, group.table, entries[half], cache.slots);
       const u8* page = cache.pages + slot / PAGE * cache.page_stride;
       const u64 own = stored ? reinterpret_cast<u64>(page + chunk_offset(slot % PAGE, 0)) : 0;
       UNROLL_BY(4) for (int i = 0; i < 8; ++i) {
@@ -176,7 +163,7 @@ struct Pages {
 DEVICE void feed(const Params& p, Shared& s, int pass, int team) {
   // The table is read AHEAD steps at a time, a batch before its use: as many as fit in the registers.
   constexpr int AHEAD = ONLY_BOXES ? 4 : BOXES ? 2 : RELAYED ? 3 : 4, STRIDE = TEAMS * STEP;
-  const Cache cache = {p.cache, p.page_stride, int(p.cache_slots)};
+  const Cache cache = {p.index, p.page_stride, int(p.cache_slots)};
   Ring<STAGES> ring;
   each_group(p, pass, [&](const Group& group) {
     Pages pages[AHEAD], next[AHEAD];
@@ -315,9 +302,11 @@ DEVICE void hide_other_branches(const Tokens& tokens, const Group& group) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_constant__ Pass<Params> given) {
-  __shared__ __align__(1024) Shared s;
-  const Params& p = given.params();
+DYNAMIC_SHARED(Shared);
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_constant__ Pass given) {
+  Shared& s = dynamic_shared<Shared>();
+  const Params& p = params_of(given.params);
   const int pass = given.index;
   // A later pass starts after the first has read the plan, so it can see at once that it has no work.
   if (pass > 0 && p.tokens.pass_starts[pass] == p.tokens.pass_starts[pass + 1]) return leave();
@@ -328,7 +317,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_cons
   }
   if (BOXES && RELAYED && threadIdx.x == 32) p.pages.acquire();
   if (BOXES && threadIdx.x == 32) p.pages.prefetch();
-  p.tokens.prefetch_facts();
+  prefetch_facts(p.tokens);
   __syncthreads();
   await_predecessor();
   admit_successor();

@@ -1,26 +1,39 @@
 """Launches score.cu."""
 
 import functools
-import struct
 from collections.abc import Callable, Iterator
 
 import torch
 
-from portable_nsa.arguments import address
-from portable_nsa.backends.shared.vendor import unmet
-from portable_nsa.cache import Layout
-from portable_nsa.ops import Problem, ScoreCall, TopkCall
-from portable_nsa.tokens import Shape, Tokens
-
-from . import support, tuning
-from .driver import tensor_map
-from .launch import TENSOR_MAP, TOKENS, Grid, Program, constants, pack_tokens, program
+from ....arguments import address
+from ....cache import Layout
+from ....ops import Problem, ScoreCall, TopkCall
+from ....target import Target
+from ....tokens import Shape, Tokens
+from ...shared.vendor import unmet
+from ..jit.driver import tensor_map
+from ..jit.program import Grid, Program, constants
+from ..jit.structs import Struct, strides
+from ..jit.tokens import TOKENS, pack_tokens, token_constants
+from . import support, tuning, wgmma
+from .relay import PassKernel
 
 _STEP = 64  # keys that the kernel takes at once
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-# The map's alignment rounds both sizes up to multiples of 64.
-PARAMS = struct.Struct(f"{TENSOR_MAP}{TOKENS}12q32x")
-PASS = struct.Struct(f"{PARAMS.size}sq56x")
+_PARAMS = Struct(
+    "Params",
+    """
+    TensorMap pages;
+    Tokens tokens;
+    const u8* index; i64 page_stride, cache_slots;
+    const u16* queries; i64 token_stride, head_stride;
+    const void* weights; i64 weight_token_stride, weight_head_stride, weight_type;
+    i64 query_tokens;
+    float* scores;
+    """,
+    TOKENS,
+)
+SCORE = PassKernel("score", _PARAMS, {"wgmma.cuh": wgmma.header()})
 
 
 def objections(problem: Problem) -> list[str]:
@@ -28,49 +41,55 @@ def objections(problem: Problem) -> list[str]:
     assert config and plan and cache
     needs = [(config.index_heads <= 128, f"takes at most 128 index heads, not {config.index_heads}")]
     reasons = support.inputs(problem) + support.index_keys(config, cache) + unmet(needs)
-    return reasons or support.pass_compilation(plan, _program(config.index_heads, plan, cache))
+    return reasons or SCORE.build_failures(plan, _program(problem.target.arch, config.index_heads, plan, cache))
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(heads: int, plan: Shape, cache: Layout) -> Program:
+def _program(arch: str, heads: int, plan: Shape, cache: Layout) -> Program:
     group = plan.schedule.group
-    return program(
-        "score",
+    return SCORE.direct.variant(
+        arch,
         HEADS=heads,
         GROUP=group,
         RELAYED=False,
         BOXES=cache.page_size % _STEP == 0 and cache.index_format == "fp8",
         **constants(tuning.score(read_once=plan.max_tokens <= group * plan.max_requests)),
         **support.index_constants(cache),
-        **support.table_constants(plan),
+        **token_constants(plan),
     )
 
 
-def prepare(units: int, call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
+def prepare(target: Target, call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
     """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
-    tokens, cache, queries, weights, _ = call
+    cache, queries, weights = call.cache, call.index_q, call.weights
     assert cache._index is not None
-    kernel = _program(weights.shape[1], tokens.shape, cache._layout)
-    device, page_size, boxes = cache.device.index, cache.page_size, kernel.constants["BOXES"]
-    cache_sizes, query_strides = (cache._index.stride(0), cache.num_slots), queries.stride()[:2]
-    weight_facts = *weights.stride(), _WEIGHT_TYPES[weights.dtype], call.num_tokens
+    kernel = _program(target.arch, weights.shape[1], call.tokens.shape, cache._layout)
+    device, page_sizes = cache.device.index, (cache._index.stride(0), cache.num_slots, cache.page_size, _STEP)
+    uses_tma = kernel.constants["BOXES"]
+    pack_params = _PARAMS.packer(
+        *("pages", "tokens", "index", "queries", "weights", "scores"),
+        **strides(cache._index, "page_stride"),
+        **strides(queries, "token_stride", "head_stride"),
+        **strides(weights, "weight_token_stride", "weight_head_stride"),
+        weight_type=_WEIGHT_TYPES[weights.dtype],
+        cache_slots=cache.num_slots,
+        query_tokens=call.num_tokens,
+    )
 
-    def pack(tokens: Tokens, pages: int, queries: int, weights: int, scratch: int) -> bytes:
-        return PARAMS.pack(
-            tensor_map(device, pages, *cache_sizes, page_size, _STEP) if boxes else b"",
-            *(pack_tokens(tokens), pages, *cache_sizes, queries, *query_strides, weights, *weight_facts, scratch),
-        )
+    def pack(tokens: Tokens, index: int, *addresses: int) -> bytes:
+        pages = tensor_map(device, index, *page_sizes) if uses_tma else b""
+        return pack_params(pages, pack_tokens(tokens), index, *addresses)
 
-    return Grid(kernel, units, 1), pack
+    return Grid(kernel, target.units, 1), pack
 
 
 def new_scratch(tokens: Tokens) -> torch.Tensor:
     return tokens.slots.new_empty(tokens.shape.schedule.scratch, dtype=torch.float32)
 
 
-def run(units: int, call: ScoreCall) -> Iterator[TopkCall]:
-    (grid, pack), scratch = prepare(units, call), new_scratch(call.tokens)
+def run(target: Target, call: ScoreCall) -> Iterator[TopkCall]:
+    (grid, pack), scratch = prepare(target, call), new_scratch(call.tokens)
     params = pack(call.tokens, *map(address, (call.cache._index, call.index_q, call.weights, scratch)))
     for index in range(call.passes):
-        grid.kernel.launch(call.cache.device.index, grid.blocks, PASS.pack(params, index))
+        grid.kernel.launch(call.cache.device.index, grid.blocks, SCORE.pack_pass(params, index))
         yield call.packed(scratch, index)

@@ -1,27 +1,11 @@
 // Stores a step's rows, rotated and quantised on the way.
 //
 // A block takes 8 tokens. Four warps write their latent rows, 16 lanes to a token, and the fifth their index keys.
+// `nope` or `keys` is null where that kind of row is not stored.
 #include "quantise.cuh"
+#include "tokens.cuh"
 
 constexpr int TOKENS = 8, DIM = 512, LATENT_LANES = DIM / LANE_VALUES, THREADS = TOKENS * (LATENT_LANES + TILE_LANES);
-
-using Cell = Either<FP8, u8, u16>::type;  // of the latent tensor
-
-struct Params {
-  const int *slots, *rows;
-  i64* faults;
-  i64 limit, cache_slots;
-  const u16* nope;  // null if the latent rows are not stored
-  i64 nope_stride;
-  const u16* rope;
-  i64 rope_stride;
-  Cell* latent;
-  i64 latent_page_stride, latent_row_stride;
-  const u16* keys;  // null if the index keys are not stored
-  i64 key_stride;
-  u8* index;
-  i64 index_page_stride;
-};
 
 DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
   const int lane = threadIdx.x % LATENT_LANES;
@@ -29,7 +13,7 @@ DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
   uint4 rope = {};
   if (live) values.load(p.nope + token * p.nope_stride + lane / TILE_LANES * 128);
   if (live && lane < ROPE / 8) rope = reinterpret_cast<const uint4*>(p.rope + token * p.rope_stride)[lane];
-  Cell* row = p.latent + slot / PAGE * p.latent_page_stride + slot % PAGE * p.latent_row_stride;
+  auto* row = p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride;
   uint4* chunks = reinterpret_cast<uint4*>(row);
   if constexpr (FP8) {
     uint4 codes[2];
@@ -64,9 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constan
   admit_successor();
   const bool latent = warp_uniform(threadIdx.x) < TOKENS * LATENT_LANES;
   const int token = blockIdx.x * TOKENS + (latent ? threadIdx.x / LATENT_LANES : threadIdx.x % 32 / TILE_LANES);
-  const int slot = token < p.limit ? p.slots[token] : -1;
+  const int slot = token < p.limit ? p.tokens.slots[token] : -1;
   const bool live = u32(slot) < u32(p.cache_slots);
-  if (slot >= p.cache_slots) p.faults[SLOT_FAULT] = p.rows[token] + 2;
+  if (slot >= p.cache_slots) raise_slot_fault(p.tokens, p.tokens.rows[token]);
   if (latent && p.nope) store_latent(p, token, slot, live);
   if (!latent && p.keys) store_key(p, token, slot, live);
 }

@@ -1,18 +1,31 @@
 """Launches store.cu."""
 
 import functools
-import struct
 
-from portable_nsa.arguments import address
-from portable_nsa.cache import Cache, Layout
-from portable_nsa.ops import Problem, Relaunch, StoreCall
-from portable_nsa.tokens import Tokens
-
+from ....arguments import address
+from ....cache import Cache, Layout
+from ....ops import Problem, Relaunch, StoreCall
+from ....target import Target
+from ....tokens import Tokens
+from ..jit.program import Program, Source, build_failures
+from ..jit.structs import Struct, strides
+from ..jit.tokens import TOKENS, pack_tokens, token_constants
 from . import support
-from .launch import Program, program
 
 _TOKENS_PER_BLOCK = 8
-_PARAMS = struct.Struct("16q")
+_PARAMS = Struct(
+    "Params",
+    """
+    Tokens tokens; i64 limit, cache_slots;
+    Either<FP8, u8, u16>* latent; i64 page_stride, row_stride;
+    const u16* nope; i64 nope_stride;
+    const u16* rope; i64 rope_stride;
+    const u16* keys; i64 key_stride;
+    u8* index; i64 index_page_stride;
+    """,
+    TOKENS,
+)
+STORE = Source(__package__, "store", (TOKENS, _PARAMS))
 
 
 def objections(problem: Problem) -> list[str]:
@@ -21,30 +34,34 @@ def objections(problem: Problem) -> list[str]:
     reasons = support.inputs(problem)
     reasons += support.latent_rows(config, cache) if cache.latent_format else []
     reasons += support.index_keys(config, cache) if cache.index_format else []
-    return list(dict.fromkeys(reasons)) or support.compilation(_program(config.rope_dim, cache))
+    return list(dict.fromkeys(reasons)) or build_failures(_program(problem.target.arch, config.rope_dim, cache))
 
 
 @functools.cache
-def _program(rope_dim: int, cache: Layout) -> Program:
-    return program("store", **support.latent_constants(rope_dim, cache) | support.index_constants(cache))
-
-
-def run(call: StoreCall) -> Relaunch:
-    tokens, cache, limit, nope, rope, keys = call
-    kernel, device, slots = _program(cache.config.rope_dim, cache._layout), cache.device.index, cache.num_slots
-    blocks = -(-limit // _TOKENS_PER_BLOCK)
-    nope_stride, rope_stride, key_stride, index_stride = (
-        0 if tensor is None else tensor.stride(0) for tensor in (nope, rope, keys, cache._index)
+def _program(arch: str, rope_dim: int, cache: Layout) -> Program:
+    return STORE.variant(
+        arch, **support.latent_constants(rope_dim, cache) | support.index_constants(cache), **token_constants()
     )
-    latent_strides = (0, 0) if cache._latent is None else cache._latent.stride()[:2]
 
-    def launch(tokens: Tokens, cache: Cache, nope: int, rope: int, keys: int) -> None:
-        params = _PARAMS.pack(
-            *(tokens.slots.data_ptr(), tokens.rows.data_ptr(), tokens.faults.data_ptr(), limit, slots),
-            *(nope, nope_stride, rope, rope_stride, address(cache._latent), *latent_strides),
-            *(keys, key_stride, address(cache._index), index_stride),
+
+def run(target: Target, call: StoreCall) -> Relaunch:
+    cache, blocks = call.cache, -(-call.limit // _TOKENS_PER_BLOCK)
+    kernel, device = _program(target.arch, cache.config.rope_dim, cache._layout), cache.device.index
+    pack = _PARAMS.packer(
+        *("tokens", "latent", "index", "nope", "rope", "keys"),
+        **strides(call.nope, "nope_stride"),
+        **strides(call.rope, "rope_stride"),
+        **strides(call.index_k, "key_stride"),
+        **strides(cache._latent, "page_stride", "row_stride"),
+        **strides(cache._index, "index_page_stride"),
+        limit=call.limit,
+        cache_slots=cache.num_slots,
+    )
+
+    def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
+        kernel.launch(
+            device, blocks, pack(pack_tokens(tokens), address(cache._latent), address(cache._index), *addresses)
         )
-        kernel.launch(device, blocks, params)
 
-    launch(tokens, cache, address(nope), address(rope), address(keys))
+    launch(call.tokens, cache, address(call.nope), address(call.rope), address(call.index_k))
     return Relaunch(launch)

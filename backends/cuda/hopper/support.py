@@ -2,14 +2,10 @@
 
 import torch
 
-from portable_nsa.backends.shared.vendor import unmet
-from portable_nsa.cache import Layout
-from portable_nsa.config import Config
-from portable_nsa.errors import UnsupportedError
-from portable_nsa.ops import Problem
-from portable_nsa.tokens import Shape
-
-from .launch import Program
+from ....cache import Layout
+from ....config import Config
+from ....ops import Problem
+from ...shared.vendor import unmet
 
 
 def inputs(problem: Problem) -> list[str]:
@@ -39,31 +35,9 @@ def index_keys(config: Config, cache: Layout) -> list[str]:
     )
 
 
-def compilation(*programs: Program) -> list[str]:
-    """Builds the programs now, so that one that does not compile is an objection and not a failed step."""
-    try:
-        for each in programs:
-            _ = each.cubin
-    except UnsupportedError as error:
-        return [str(error)]
-    return []
-
-
-def pass_compilation(plan: Shape | None, *programs: Program) -> list[str]:
-    """`compilation`, of kernels that run once for each of the plan's passes."""
-    return compilation(*programs, *(each.relayed for each in programs if plan and plan.schedule.passes > 1))
-
-
 def latent_constants(rope_dim: int, cache: Layout) -> dict[str, int]:
     return {"FP8": cache.latent_format == "fp8", "ROPE": rope_dim, "PAGE": cache.page_size}
 
 
 def index_constants(cache: Layout) -> dict[str, int]:
     return {"HADAMARD": cache.hadamard, "PRESHUFFLED": cache.index_format == "fp8_preshuffled", "PAGE": cache.page_size}
-
-
-def table_constants(shape: Shape | None) -> dict[str, int]:
-    """What tokens.cuh needs to know of a plan."""
-    if shape is None:
-        return {"TABLE_PAGE": 1, "TABLE_INT64": False, "TREES": False}
-    return {"TABLE_PAGE": shape.page_size, "TABLE_INT64": shape.table_dtype == torch.int64, "TREES": shape.trees}

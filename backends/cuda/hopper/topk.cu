@@ -12,16 +12,6 @@ constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WAR
 // ITEMS is odd, which avoids bank conflicts. AIM lies about as many of the sample's deviations from k as from CAPACITY.
 constexpr int ITEMS = 4096 / THREADS + 1, CAPACITY = ITEMS * THREADS, AIM = 2950, SAMPLED_ATTEMPTS = 3;
 
-struct Params {
-  Tokens tokens;
-  const float* scores;
-  i64 row_stride, width;
-  const int* lengths;
-  i64 live_rows;
-  int* out;
-  i64 out_stride, rows, k, cache_slots, first_token;
-};
-
 struct Shared {
   float spans[WARPS][STAGES][SPAN];
   Barrier landed[WARPS][STAGES];
@@ -354,9 +344,11 @@ DEVICE void write_all_seen(const Sight& sight, int seen, int k, int* out) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_constant__ Pass<Params> given) {
-  __shared__ __align__(128) Shared s;
-  const Params& p = given.params();
+DYNAMIC_SHARED(Shared);
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_constant__ Pass given) {
+  Shared& s = dynamic_shared<Shared>();
+  const Params& p = params_of(given.params);
   const int pass = given.index;  // -1 for dense scores
   // Packed scores come from a kernel that started after the plan was whole, so the plan can be read before it ends.
   if (pass < 0) await_predecessor();

@@ -1,68 +1,90 @@
 """Launches topk.cu."""
 
 import functools
-import struct
 from collections.abc import Callable
 
-from portable_nsa.errors import InputError
-from portable_nsa.ops import Problem, TopkCall
-from portable_nsa.tokens import Tokens
-
-from . import support, tuning
-from .launch import TOKENS, Grid, Program, constants, pack_tokens, program
+from ....errors import InputError
+from ....ops import Problem, TopkCall
+from ....target import Target
+from ....tokens import Tokens
+from ..jit.program import Grid, Program, constants
+from ..jit.structs import Struct
+from ..jit.tokens import TOKENS, pack_tokens, token_constants
+from . import tuning
+from .relay import PassKernel
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
-PARAMS = struct.Struct(f"{TOKENS}11q")
-PASS = struct.Struct(f"{PARAMS.size}sq")
+_PARAMS = Struct(
+    "Params",
+    """
+    Tokens tokens;
+    const float* scores; i64 row_stride, width;
+    const int* lengths; i64 live_rows;
+    int* out; i64 out_stride, rows, k;
+    i64 cache_slots, first_token;
+    """,
+    TOKENS,
+)
+TOPK = PassKernel("topk", _PARAMS, {})
 
 
 def objections(problem: Problem) -> list[str]:
     if problem.width > MAX_K:
         return [f"selects at most {MAX_K}, not {problem.width}"]
     trees = bool(problem.plan and problem.plan.trees)
-    programs = (_program(settings, trees) for settings in (tuning.TOPK_FEW_ROWS, tuning.TOPK_MANY_ROWS))
-    return support.pass_compilation(problem.plan if problem.packed else None, *programs)
+    programs = (
+        _program(problem.target.arch, settings, trees) for settings in (tuning.TOPK_FEW_ROWS, tuning.TOPK_MANY_ROWS)
+    )
+    return TOPK.build_failures(problem.plan if problem.packed else None, *programs)
 
 
 @functools.cache
-def _program(settings: tuning.Topk, trees: bool) -> Program:
-    no_table = support.table_constants(None) | {"TREES": trees}
+def _program(arch: str, settings: tuning.Topk, trees: bool) -> Program:
     limits = {"MAX_K": MAX_K, "MAX_CLUSTER": tuning.MAX_CLUSTER}
-    return program("topk", RELAYED=False, **limits, **constants(settings), **no_table)
+    return TOPK.direct.variant(arch, RELAYED=False, **limits, **constants(settings), **token_constants(trees=trees))
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(rows: int, trees: bool, in_passes: bool, units: int, device: int) -> Grid:
-    settings, most = tuning.topk(rows, units)
-    kernel = _program(settings, trees)
+def _choose(rows: int, trees: bool, in_passes: bool, target: Target, device: int) -> Grid:
+    settings, most = tuning.topk(rows, target.units)
+    kernel = _program(target.arch, settings, trees)
     cluster = kernel.largest_cluster(device, rows, most)
     if in_passes:  # most hold few of the rows, or none. Fewer sizes are fewer graphs in passes.py
-        rows = min(1 << (rows - 1).bit_length(), settings.blocks * units // cluster)
+        rows = min(1 << (rows - 1).bit_length(), settings.blocks * target.units // cluster)
     return Grid(kernel, cluster * rows, cluster)
 
 
-def prepare(units: int, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]:
+def prepare(target: Target, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]:
     """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
-    scores, lengths, out, tokens, cache_slots, first_token, pass_index = call
+    scores, out, tokens = call.scores, call.out, call.tokens
     (rows, k), device = out.shape, out.get_device()
-    if tokens is None or pass_index is None:
+    if tokens is None or call.pass_index is None:
         stride, width, in_passes = scores.stride(0), scores.shape[1], False
         if width > _MAX_WIDTH:
             raise InputError(f"scores: expected at most {_MAX_WIDTH} columns, got {width}")
     else:
         stride, width, in_passes = 0, tokens.shape.capacity, tokens.shape.schedule.passes > 1
-    live_rows, out_sizes = lengths.numel(), (out.stride(0), rows, k, cache_slots, first_token)
+    pack_params = _PARAMS.packer(
+        *("tokens", "scores", "lengths", "out"),
+        row_stride=stride,
+        width=width,
+        live_rows=call.lengths.numel(),
+        out_stride=out.stride(0),
+        rows=rows,
+        k=k,
+        cache_slots=call.cache_slots,
+        first_token=call.first_token,
+    )
 
-    def pack(tokens: Tokens | None, scores: int, lengths: int, out: int) -> bytes:
-        facts = b"" if tokens is None else pack_tokens(tokens)
-        return PARAMS.pack(facts, scores, stride, width, lengths, live_rows, out, *out_sizes)
+    def pack(tokens: Tokens | None, *addresses: int) -> bytes:
+        return pack_params(b"" if tokens is None else pack_tokens(tokens), *addresses)
 
-    return _choose(rows, tokens is not None and tokens.shape.trees, in_passes, units, device), pack
+    return _choose(rows, tokens is not None and tokens.shape.trees, in_passes, target, device), pack
 
 
-def run(units: int, call: TopkCall) -> None:
-    (kernel, blocks, cluster), pack = prepare(units, call)
+def run(target: Target, call: TopkCall) -> None:
+    (kernel, blocks, cluster), pack = prepare(target, call)
     params = pack(call.tokens, call.scores.data_ptr(), call.lengths.data_ptr(), call.out.data_ptr())
     index = -1 if call.tokens is None or call.pass_index is None else call.pass_index
-    kernel.launch(call.out.get_device(), blocks, PASS.pack(params, index), cluster)
+    kernel.launch(call.out.get_device(), blocks, TOPK.pack_pass(params, index), cluster)

@@ -15,7 +15,7 @@ class Topk(NamedTuple):
     shared_row: int = 40960  # the longest row that a cluster leaves to one block
 
 
-class Narrow(NamedTuple):
+class FewHeads(NamedTuple):
     octets: int  # of heads, that a block takes
     teams: int
     stages: int
@@ -37,20 +37,20 @@ def topk(rows: int, units: int) -> tuple[Topk, int]:
     return TOPK_FEW_ROWS, min(8, units // rows)
 
 
-def narrow(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[Narrow, int]:
+def few_heads(heads: int, fp8: bool, tokens: int | None, units: int) -> tuple[FewHeads, int]:
     """The settings, and the most blocks that may share a token's picks."""
     one_wave = tokens is not None and tokens <= units
     if heads > 8:
-        settings = Narrow(2, 3, 3, 1) if fp8 else Narrow(2, 2 if one_wave else 3, 2, 1)
+        settings = FewHeads(2, 3, 3, 1) if fp8 else FewHeads(2, 2 if one_wave else 3, 2, 1)
     elif one_wave:
-        settings = Narrow(1, 4 if fp8 else 3, 2, 1)
+        settings = FewHeads(1, 4 if fp8 else 3, 2, 1)
     else:  # two blocks hide each other's start and end; deep rings help only a prefill, whose rows are in L2
         prefill = tokens is None or tokens > 8 * units
-        settings = Narrow(1, 2, 4 if fp8 and prefill else 2, 2)
+        settings = FewHeads(1, 2, 4 if fp8 and prefill else 2, 2)
     clusters = units if tokens is None else tokens * -(-heads // (8 * settings.octets))
     return settings, min(MAX_CLUSTER, units // clusters)
 
 
-def prefers_wide(heads: int, tokens: int | None, units: int) -> bool:
+def prefers_many_heads(heads: int, tokens: int | None, units: int) -> bool:
     """`tokens` is None where the choice may not depend on the batch."""
     return heads > 32 and (tokens is None or tokens * -(-heads // 16) > 3 * units // 2)

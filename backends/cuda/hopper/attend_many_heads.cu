@@ -441,8 +441,10 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const __grid_constant__ Params p) {
-  __shared__ __align__(1024) Shared s;
+DYNAMIC_SHARED(Shared);
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const __grid_constant__ Params p) {
+  Shared& s = dynamic_shared<Shared>();
   const auto [token, first_head] = task_of(p, blockIdx.x);
   if (threadIdx.x < 4) {
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;

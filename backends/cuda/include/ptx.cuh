@@ -15,12 +15,13 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-template <bool FIRST, class A, class B> struct Either {
+template <bool FIRST, class A, class B> struct Choice {
   using type = A;
 };
-template <class A, class B> struct Either<false, A, B> {
+template <class A, class B> struct Choice<false, A, B> {
   using type = B;
 };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
@@ -87,6 +88,15 @@ DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value, threadIdx.x); }
 
 // ---- Shared memory and asynchronous copies
+
+// CUDA 12 allows only 48 KB of static shared memory, so a block's is one dynamic struct. The launcher reads its size
+// from the name of the empty kernel that DYNAMIC_SHARED instantiates.
+template <int BYTES> __global__ void shared_bytes() {}
+#define DYNAMIC_SHARED(TYPE) template __global__ void shared_bytes<sizeof(TYPE)>()
+template <class T> DEVICE T& dynamic_shared() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return *reinterpret_cast<T*>(memory);
+}
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 

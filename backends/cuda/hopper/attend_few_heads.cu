@@ -44,6 +44,8 @@ struct Shared {
   Barrier all_teams;
 };
 
+DEVICE int head_blocks(const Params& p) { return (int(p.heads) + BLOCK_HEADS - 1) / BLOCK_HEADS; }
+
 // Where a team's tiles start among the picks.
 struct Share {
   int first, stride;
@@ -331,11 +333,12 @@ DEVICE void merge(const Params& p, Shared& s, int token, int first_head, int war
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_narrow(const __grid_constant__ Params p) {
-  __shared__ __align__(128) Shared s;
+DYNAMIC_SHARED(Shared);
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(const __grid_constant__ Params p) {
+  Shared& s = dynamic_shared<Shared>();
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / PARTS, part = warp % PARTS;
-  const int head_blocks = (int(p.heads) + BLOCK_HEADS - 1) / BLOCK_HEADS;
-  const int token = cluster_index() / head_blocks, first_head = cluster_index() % head_blocks * BLOCK_HEADS;
+  const int token = cluster_index() / head_blocks(p), first_head = cluster_index() % head_blocks(p) * BLOCK_HEADS;
   if (threadIdx.x < TEAMS * STAGES) {
     Team& own = s.teams[threadIdx.x / STAGES];
     own.filled[threadIdx.x % STAGES].init(1), own.emptied[threadIdx.x % STAGES].init(32 * PARTS);

@@ -1,0 +1,1 @@
+"""Headers that the CUDA C++ kernels of every architecture share."""

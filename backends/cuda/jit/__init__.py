@@ -1,0 +1,1 @@
+"""Compiles and launches CUDA C++ kernels at first use, for any architecture."""
