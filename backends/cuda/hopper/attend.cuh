@@ -1,4 +1,5 @@
-// What the two attention kernels share: the cache's rows, and the way from a pick to its row.
+// What the two attention kernels share: the cache's rows, and the way from a pick to its row. Generated constants:
+//   FP8  whether latent rows are fp8, not bf16    ROPE  rotary values in a row, 64 or 0    PAGE  slots in a cache page
 #pragma once
 #include "tokens.cuh"
 
@@ -15,7 +16,7 @@ constexpr float LEAST_SCALE = 0x1p-90f;
 // Stands in for a pick that is ignored, since a weight of 0 would not cancel a NaN.
 __device__ __align__(128) const u8 ZERO_ROW[ROW_BYTES] = {};
 
-// A pick becomes an address in three steps, so that a loop can run each load a tile ahead of its use.
+// A pick becomes an address in three calls, so that a loop can run each load a tile ahead of its use.
 struct Picks {
   struct Found {
     int position;  // -1 if the pick is ignored
@@ -25,18 +26,20 @@ struct Picks {
   const Params& p;
   const int* picks;
   const Entry* table = nullptr;
-  Sight sight;
+  Mask mask;
   int width = 0;
 
   DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
-    if (token < p.limit)
-      sight = Sight(p.tokens, token, p.cache_slots), table = table_row(p.tokens, token), width = p.width;
+    if (token >= p.limit) return;
+    mask = Mask(p.tokens, token, p.cache_slots);
+    table = table_row(p.tokens, token);
+    width = p.width;
   }
 
   DEVICE int read(int index) const { return index < width ? picks[index] : -1; }
 
   DEVICE Found look_up(int position) const {
-    if (!sight.sees(position)) return {-1, 0};
+    if (!mask.sees(position)) return {-1, 0};
     return {position, table[u32(position) / TABLE_PAGE]};
   }
 
@@ -54,11 +57,12 @@ struct QueryScale {
   float up, down;
 
   DEVICE void include(u32 pair) { asm("max.u16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7fff7fffu)); }
-  // Agrees among the LANES neighbours that hold one head.
+  // Agrees among the LANES adjacent lanes that hold one head.
   template <int LANES> DEVICE void settle() {
     const int exponent =
         max(__float_as_int(lanes_max<1, LANES / 2>(fmaxf(bf16_low(largest), bf16_high(largest)))) >> 23, 16);
-    up = __int_as_float((268 - exponent) << 23), down = __int_as_float((exponent - 14) << 23);
+    up = __int_as_float((2 * 127 + 14 - exponent) << 23);  // 127 is the exponent's bias
+    down = __int_as_float((exponent - 14) << 23);
   }
   DEVICE u32 to_f16(u32 pair) const { return pack_f16(bf16_low(pair) * up, bf16_high(pair) * up); }
 };

@@ -1,17 +1,23 @@
-// Sparse attention for few heads, where gathering the rows is the whole cost.
+// Sparse attention, softmax(q . k) v over a token's picks, for few heads, where gathering the rows is the whole cost.
 //
-// Keys are the 16 rows of each product and 8 heads its columns, so no head is padding. A team is four warps and a
-// gatherer, which streams tiles of 16 picks through a ring of STAGES. Each of the four takes one part of the rows: 128
-// latent values, which in fp8 share a scale, and 16 rotary ones. They add up their logits, then each keeps its own
-// softmax and sums. fp8 is widened to fp16 in registers, exactly, and the scales go on the logits and the weights.
+// A cluster takes one token's BLOCK_HEADS heads. Split-K: its teams take tiles of 16 picks in turn, and their sums
+// merge in strips, each one part of one head. Warps are specialised: a team is one producer and four consumers. Each
+// consumer takes one part of the rows: 128 latent values, which in fp8 share a scale, and 16 rotary ones. The four add
+// up their logits, then each keeps its own softmax and sums. Keys are an MMA's 16 rows and 8 heads its columns, so no
+// head is padding. fp8 is widened to fp16 in registers, exactly, and the scales go on the logits and the weights.
 //
-// A cluster takes one token's BLOCK_HEADS heads, and its teams take tiles in turn. Their sums merge in strips, a strip
-// being one part of one head.
+//   producer --TMA, full--> ring --> 4 consumers --all_teams--> block's sums --DSMEM, received--> strip's owner
+//       ^----------empty---------------'  (logits: named barrier 1 + team)
+//
+// Generated constants, beside those of attend.cuh and tokens.cuh:
+//   OCTETS     of heads, that a block takes       TEAMS        in a block
+//   STAGES     tiles in a team's ring             BLOCKS       that fit on one SM
+//   CLUSTERED  whether split-K spans a cluster    MAX_CLUSTER  the most blocks in a cluster
 #include "attend.cuh"
 
-constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, STEPS = PART / 16;
+constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, FRAGMENTS = PART / 16;  // an MMA takes 16 values
 constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
-// Three teams of 16 heads need registers that the gatherers give up, and only a whole warpgroup can.
+// Three teams of 16 heads need registers that the producers give up, and only a whole warpgroup can.
 constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
 // Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
@@ -25,7 +31,7 @@ struct __align__(8) Softmax {
 struct Team {
   float4 logits[STAGES][PARTS][OCTETS][32];
   const u8* rows[32];
-  Barrier filled[STAGES], emptied[STAGES];
+  Mbarrier full[STAGES], empty[STAGES];
   u32 stored[STAGES];  // a bit for each row that counts
 };
 
@@ -39,18 +45,18 @@ struct Shared {
   // What the cluster's blocks found for the strips that this one finishes.
   float4 their_sums[INBOX][32];
   float2 of_theirs[INBOX];
-  Barrier received;
+  Mbarrier received;
   // Not a named barrier: when a team has had no tile, racecheck reports hazards across the first one that it joins.
-  Barrier all_teams;
+  Mbarrier all_teams;
 };
 
 DEVICE int head_blocks(const Params& p) { return (int(p.heads) + BLOCK_HEADS - 1) / BLOCK_HEADS; }
 
-// Where a team's tiles start among the picks.
-struct Share {
+// A team's split of the picks: where its first tile starts, and how far apart its tiles are.
+struct Split {
   int first, stride;
 
-  DEVICE explicit Share(int team)
+  DEVICE explicit Split(int team)
       : first((cluster_rank() * TEAMS + team) * TILE), stride(cluster_size() * TEAMS * TILE) {}
 };
 
@@ -59,62 +65,68 @@ struct Share {
 // odd places, as far as those last. The slot itself is not asked, which keeps the bits free of where the pages lie.
 DEVICE int place_of(int position) {
   const u32 lane = threadIdx.x % 32, odd = position & 1, odds = __ballot_sync(ALL_LANES, odd);
-  const int rank = __popc(((odd ? odds : ~odds) & ((1u << lane) - 1)) >> (lane & TILE));
-  return (lane & TILE) + (rank < TILE / 2 ? 2 * rank + odd : 2 * (TILE - 1 - rank) + !odd);
+  const u32 alike_below = (odd ? odds : ~odds) & ((1u << lane) - 1);  // lower lanes of the same parity
+  const u32 tile_start = lane & TILE;                                 // each half of the warp has a tile
+  const int before = __popc(alike_below >> tile_start);
+  // After the eighth, rows take the other parity's places, from the end.
+  return tile_start + (before < TILE / 2 ? 2 * before + odd : 2 * (TILE - 1 - before) + !odd);
 }
 
-// Each half of the warp finds the rows of one tile, so a turn serves two.
-DEVICE void gather(const Params& p, Shared& s, int token, int team_index) {
+// The producer. Each half of the warp finds the rows of one tile, so a turn serves two.
+DEVICE void produce(const Params& p, Shared& s, int token, int team_index) {
   Team& team = s.teams[team_index];
   const Picks picks(p, token);
-  const Share share(team_index);
-  const int lane = threadIdx.x % 32, own = lane / TILE * share.stride + lane % TILE, turn = 2 * share.stride,
-            width = p.width;
-  const int now = picks.read(share.first + own), then = picks.read(share.first + own + turn);
-  int later = picks.read(share.first + own + 2 * turn);
+  const Split split(team_index);
+  const int lane = threadIdx.x % 32, own = lane / TILE * split.stride + lane % TILE;
+  const int turn = 2 * split.stride, width = p.width;
+  const int now = picks.read(split.first + own), then = picks.read(split.first + own + turn);
+  int later = picks.read(split.first + own + 2 * turn);
   Picks::Found found = picks.look_up(now), next = picks.look_up(then);
   Ring<STAGES> ring;
-  for (int first = share.first; first < width; first += turn) {
+  for (int first = split.first; first < width; first += turn) {
     const int place = FP8 ? place_of(found.position) : lane;
     const u8* row = team.rows[place] = picks.row(found);
     const u32 both = __reduce_or_sync(ALL_LANES, u32(row != ZERO_ROW) << place);
     __syncwarp();
-    UNROLL_BY(1) for (int half = 0; half < 2 && first + half * share.stride < width; ++half, ring.advance()) {
+    UNROLL_BY(1) for (int half = 0; half < 2 && first + half * split.stride < width; ++half, ring.advance()) {
       const u32 stored = both >> TILE * half & 0xffff, tile = shared_address(s.rings[team_index][ring.stage]);
-      Barrier& filled = team.filled[ring.stage];
-      team.emptied[ring.stage].wait(ring.lap - 1);
-      if (elected()) {
+      Mbarrier& full = team.full[ring.stage];
+      team.empty[ring.stage].wait(ring.phase - 1);
+      if (elect_one()) {
         const u8* rows[TILE];
         UNROLL for (int i = 0; i < TILE; ++i) rows[i] = team.rows[TILE * half + i];
         team.stored[ring.stage] = stored;
-        filled.arrive_expecting(stored ? TILE * ROW_BYTES : 0);
-        UNROLL for (int i = 0; i < TILE && stored; ++i) copy_bulk(tile + i * PITCH, rows[i], ROW_BYTES, filled);
+        full.arrive_expecting(stored ? TILE * ROW_BYTES : 0);
+        UNROLL for (int i = 0; i < TILE && stored; ++i) tma_copy(tile + i * PITCH, rows[i], ROW_BYTES, full);
       }
       __syncwarp();
     }
-    found = next, next = picks.look_up(later), later = picks.read(first + own + 3 * turn);
+    found = next;
+    next = picks.look_up(later);
+    later = picks.read(first + own + 3 * turn);
   }
 }
 
-// Of this lane's two keys. The level and the inverse are of the scale floored at LEAST_SCALE.
+// Of this lane's two keys. The logarithm and the inverse are of the scale floored at LEAST_SCALE.
 struct KeyScales {
-  float scale[2], level[2], inverse[2];
+  float scale[2], log_scale[2], inverse[2];
 };
 
 // One part of 8 heads. As in mma's fragments, lane l holds the queries of head l / 4, and the logits and sums of heads
 // 2 * (l % 4) and the next. Logit i is of key l / 4 + 8 * (i / 2) and head i % 2.
 struct Octet {
-  u32 nope[STEPS][2], rope[2];
+  u32 nope[FRAGMENTS][2], rope[2];
   float nope_scale[2];
-  float sums[STEPS][4] = {}, base[2] = {NO_BASE, NO_BASE}, total[2] = {};
+  float sums[FRAGMENTS][4] = {}, base[2] = {NO_BASE, NO_BASE}, total[2] = {};
 
   DEVICE void load(const Params& p, int token, int first_head, int part) {
     const int lane = threadIdx.x % 32, head = min(first_head + lane / 4, int(p.heads) - 1);
     const u16* from = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride + part * PART;
-    UNROLL for (int k = 0; k < STEPS; ++k) {
-      if constexpr (FP8) {  // ldmatrix gives a lane four neighbouring fp8 values, so it takes the same four of q
+    UNROLL for (int k = 0; k < FRAGMENTS; ++k) {
+      if constexpr (FP8) {  // ldmatrix gives a lane four adjacent fp8 values, so it takes the same four of q
         const uint2 four = reinterpret_cast<const uint2*>(from)[4 * k + lane % 4];
-        nope[k][0] = four.x, nope[k][1] = four.y;
+        nope[k][0] = four.x;
+        nope[k][1] = four.y;
       } else {
         UNROLL for (int i = 0; i < 2; ++i) nope[k][i] = reinterpret_cast<const u32*>(from)[8 * k + 4 * i + lane % 4];
       }
@@ -125,9 +137,10 @@ struct Octet {
 
   DEVICE void convert_to_f16() {
     QueryScale scale;
-    UNROLL for (int k = 0; k < STEPS; ++k) scale.include(nope[k][0]), scale.include(nope[k][1]);
+    UNROLL for (int k = 0; k < 2 * FRAGMENTS; ++k) scale.include(nope[k / 2][k % 2]);
     scale.settle<4>();
-    UNROLL for (int k = 0; k < 2 * STEPS; ++k) nope[k / 2][k % 2] = scale.to_f16(nope[k / 2][k % 2]);
+    UNROLL for (int k = 0; k < 2 * FRAGMENTS; ++k) nope[k / 2][k % 2] = scale.to_f16(nope[k / 2][k % 2]);
+    // From a lane that holds the queries of head 2 * (lane % 4) + h.
     UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = __shfl_sync(ALL_LANES, scale.down, threadIdx.x % 4 * 8 + 4 * h);
   }
 
@@ -135,7 +148,7 @@ struct Octet {
   DEVICE void weigh(const float (&logits)[4], float scale, const KeyScales& keys, u32 (&b)[2]) {
     float x[4], top[2];
     UNROLL for (int i = 0; i < 4; ++i)
-      x[i] = FP8 ? fmaf(logits[i], scale, keys.level[i / 2]) : __fmul_rn(logits[i], scale);
+      x[i] = FP8 ? fmaf(logits[i], scale, keys.log_scale[i / 2]) : __fmul_rn(logits[i], scale);
     UNROLL for (int h = 0; h < 2; ++h) top[h] = fmaxf(x[h], x[2 + h]);
     if (__any_sync(ALL_LANES, fmaxf(top[0] - base[0], top[1] - base[1]) > HEADROOM)) {
       UNROLL for (int h = 0; h < 2; ++h) {
@@ -146,30 +159,35 @@ struct Octet {
     UNROLL for (int key = 0; key < 2; ++key) {
       const float w0 = exp2_fast(x[2 * key] - base[0]), w1 = exp2_fast(x[2 * key + 1] - base[1]);
       const float inverse = FP8 ? keys.inverse[key] : 1, ratio = keys.scale[key] * inverse;  // 1, unless floored
-      total[0] = fmaf(w0, inverse, total[0]), total[1] = fmaf(w1, inverse, total[1]);
-      b[key] = transpose_matrix(FP8 ? pack_f16(w0 * ratio, w1 * ratio) : pack_bf16(w0, w1));
+      total[0] = fmaf(w0, inverse, total[0]);
+      total[1] = fmaf(w1, inverse, total[1]);
+      b[key] = movmatrix_trans(FP8 ? pack_f16(w0 * ratio, w1 * ratio) : pack_bf16(w0, w1));
     }
   }
 
   DEVICE void rebase(int h, float moved, float factor) {
-    base[h] = moved, total[h] *= factor;
-    UNROLL for (int k = 0; k < STEPS; ++k) sums[k][h] *= factor, sums[k][2 + h] *= factor;
+    base[h] = moved;
+    total[h] *= factor;
+    UNROLL for (int k = 0; k < FRAGMENTS; ++k) {
+      sums[k][h] *= factor;
+      sums[k][2 + h] *= factor;
+    }
   }
 };
 
-// This part's share of the logits. `row` is this lane's address for ldmatrix.
+// This part's term of the logits. `row` is this lane's address for ldmatrix.
 DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, const float (&scales)[2],
                           float (&logits)[OCTETS][4]) {
-  constexpr int CHAINS = 2 / OCTETS;  // of products that wait for each other
+  constexpr int CHAINS = 2 / OCTETS;  // of MMAs that wait for each other
   float dots[OCTETS][CHAINS][4] = {};
   u32 m[4], a[4];
-  UNROLL for (int k = 0; k < STEPS; ++k) {
-    if (!FP8) load_matrices(a, row + 32 * k);
-    if (FP8 && k % 2 == 0) load_matrices(m, row + 16 * k);
+  UNROLL for (int k = 0; k < FRAGMENTS; ++k) {
+    if (!FP8) ldmatrix(a, row + 32 * k);
+    if (FP8 && k % 2 == 0) ldmatrix(m, row + 16 * k);
     UNROLL for (int i = 0; i < 2 && FP8; ++i) widen_e4m3(m[k % 2 * 2 + i], a[i], a[i + 2]);
     UNROLL for (int o = 0; o < OCTETS; ++o) mma<FP8>(dots[o][k % CHAINS], a, octets[o].nope[k]);
   }
-  if (ROPE) load_matrices(a, rope_row);
+  if (ROPE) ldmatrix(a, rope_row);
   UNROLL for (int o = 0; o < OCTETS; ++o) {
     UNROLL for (int i = 0; i < 4; ++i) {
       const float dot = CHAINS == 1 ? dots[o][0][i] : dots[o][0][i] + dots[o][CHAINS - 1][i];
@@ -181,46 +199,52 @@ DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, 
 
 DEVICE void add_values(Octet (&octets)[OCTETS], u32 row, const u32 (&weights)[OCTETS][2]) {
   u32 m[4], a[4];
-  UNROLL for (int k = 0; k < STEPS; ++k) {
-    if (!FP8 || k % 2 == 0) load_matrices_transposed(m, row + (FP8 ? 16 : 32) * k);
+  UNROLL for (int k = 0; k < FRAGMENTS; ++k) {
+    if (!FP8 || k % 2 == 0) ldmatrix_trans(m, row + (FP8 ? 16 : 32) * k);
     if constexpr (FP8) {
-      // The transpose moves byte pairs. Regrouped, the product's rows r and r + 8 are values 2r and 2r + 1.
+      // The transpose moves byte pairs. Regrouped, the MMA's rows r and r + 8 are values 2r and 2r + 1.
       UNROLL for (int i = 0; i < 2; ++i) widen_e4m3(__byte_perm(m[k % 2 * 2 + i], 0, 0x3120), a[2 * i], a[2 * i + 1]);
     } else {
-      a[0] = m[0], a[1] = m[2], a[2] = m[1], a[3] = m[3];
+      a[0] = m[0];
+      a[1] = m[2];  // the 2 x 2 matrices are transposed too
+      a[2] = m[1];
+      a[3] = m[3];
     }
     UNROLL for (int o = 0; o < OCTETS; ++o) mma<FP8>(octets[o].sums[k], a, weights[o]);
   }
 }
 
-// This lane's places in its team's first stage. The compiler would rather work them out again for each tile.
-struct Places {
+// This lane's addresses in its team's first stage. The compiler would rather work them out again for each tile.
+struct Addresses {
   u32 row, rope_row, scale, logits[PARTS];  // logits[0] is its own part's
 
-  DEVICE Places(Shared& s, int team, int part) {
-    const u32 lane = threadIdx.x % 32, tile = shared_address(s.rings[team]),
-              own = tile + lane % 16 * PITCH + lane / 16 * 16;
-    row = opaque(own + part * PART * (FP8 ? 1 : 2)), rope_row = opaque(own + ROPE_AT + 32 * part);
+  DEVICE Addresses(Shared& s, int team, int part) {
+    const u32 lane = threadIdx.x % 32, tile = shared_address(s.rings[team]);
+    const u32 own = tile + lane % 16 * PITCH + lane / 16 * 16;  // for ldmatrix: row lane % 16, chunk lane / 16
+    row = opaque(own + part * PART * (FP8 ? 1 : 2));
+    rope_row = opaque(own + ROPE_AT + 32 * part);
     if (FP8) scale = opaque(tile + lane / 4 * PITCH + SCALES_AT + 4 * part);
     UNROLL for (int i = 0; i < PARTS; ++i)
       logits[i] = opaque(shared_address(&s.teams[team].logits[0][part ^ i][0][lane]));
   }
 };
 
-DEVICE void attend_tile(Octet (&octets)[OCTETS], const Places& at, int team, int stage, u32 stored, float scale) {
+DEVICE void attend_tile(Octet (&octets)[OCTETS], const Addresses& at, int team, int stage, u32 stored, float scale) {
   const u32 tile = stage * TILE * PITCH;
   auto exchanged = [&](int part, int octet) { return at.logits[part] + (stage * PARTS * OCTETS + octet) * 32 * 16; };
   KeyScales keys = {};
   float logits[OCTETS][4];
   UNROLL for (int key = 0; key < 2 && FP8; ++key) {
-    const float floored =
-        fmaxf(keys.scale[key] = *shared_pointer<float>(at.scale + tile + 8 * key * PITCH), LEAST_SCALE);
-    keys.level[key] = log2_fast(floored), keys.inverse[key] = reciprocal(floored);
+    keys.scale[key] = *shared_pointer<float>(at.scale + tile + 8 * key * PITCH);
+    const float floored = fmaxf(keys.scale[key], LEAST_SCALE);
+    keys.log_scale[key] = log2_fast(floored);
+    keys.inverse[key] = reciprocal(floored);
   }
   multiply_keys(octets, at.row + tile, at.rope_row + tile, keys.scale, logits);
   if (stored != 0xffff) {
     UNROLL for (int i = 0; i < 4 * OCTETS; ++i) {
-      if (!(stored >> threadIdx.x % 32 / 4 >> i / 2 % 2 * 8 & 1)) logits[i / 4][i % 4] = NEG_INF;
+      const u32 from_own_key = stored >> (threadIdx.x % 32 / 4);  // the lane's other key is 8 further on
+      if (!((from_own_key >> (i / 2 % 2 * 8)) & 1)) logits[i / 4][i % 4] = NEG_INF;
     }
   }
   UNROLL for (int o = 0; o < OCTETS; ++o) {
@@ -231,28 +255,31 @@ DEVICE void attend_tile(Octet (&octets)[OCTETS], const Places& at, int team, int
   UNROLL for (int o = 0; o < OCTETS; ++o) {
     UNROLL for (int other = 1; other < PARTS; ++other) {
       const float4 theirs = *shared_pointer<float4>(exchanged(other, o));
-      logits[o][0] += theirs.x, logits[o][1] += theirs.y, logits[o][2] += theirs.z, logits[o][3] += theirs.w;
+      logits[o][0] += theirs.x;
+      logits[o][1] += theirs.y;
+      logits[o][2] += theirs.z;
+      logits[o][3] += theirs.w;
     }
     octets[o].weigh(logits[o], scale, keys, weights[o]);
   }
   add_values(octets, at.row + tile, weights);
 }
 
-DEVICE void attend_tiles(const Params& p, Shared& s, Octet (&octets)[OCTETS], int team_index, int part) {
+DEVICE void consume(const Params& p, Shared& s, Octet (&octets)[OCTETS], int team_index, int part) {
   Team& team = *shared_pointer<Team>(warp_uniform(shared_address(&s.teams[team_index])));
-  const Share share(team_index);
-  const Places places(s, team_index, part);
-  for (int left = int(p.width) - share.first, lap = 0; left > 0; ++lap) {
-    UNROLL for (int stage = 0; stage < STAGES && left > 0; ++stage, left -= share.stride) {
-      team.filled[stage].wait(lap);
+  const Split split(team_index);
+  const Addresses addresses(s, team_index, part);
+  for (int left = int(p.width) - split.first, phase = 0; left > 0; ++phase) {
+    UNROLL for (int stage = 0; stage < STAGES && left > 0; ++stage, left -= split.stride) {
+      team.full[stage].wait(phase);
       const u32 stored = warp_uniform(team.stored[stage]);
-      if (stored) attend_tile(octets, places, team_index, stage, stored, p.scale * LOG2_E);
-      team.emptied[stage].arrive();
+      if (stored) attend_tile(octets, addresses, team_index, stage, stored, p.scale * LOG2_E);
+      team.empty[stage].arrive();
     }
   }
 }
 
-// ---- Merging
+// ---- The split-K reduction
 
 DEVICE int strip_of(int octet, int h, int part) { return (8 * octet + threadIdx.x % 4 * 2 + h) * PARTS + part; }
 
@@ -276,10 +303,14 @@ DEVICE void save_sums(Shared& s, const Octet (&octets)[OCTETS], int team, int pa
     if (team == 0 && lane < 4) s.of_block[strip] = all;
     const float factor = exp2_fast(octet.base[h] - all.base);
     float* to = s.sums[team][strip / PARTS] + part * PART;
-    UNROLL for (int k = 0; k < STEPS; ++k) {
+    UNROLL for (int k = 0; k < FRAGMENTS; ++k) {
       const float low = octet.sums[k][h] * factor, high = octet.sums[k][2 + h] * factor;
-      if constexpr (FP8) reinterpret_cast<float2*>(to)[8 * k + lane / 4] = {low, high};
-      else to[16 * k + lane / 4] = low, to[16 * k + 8 + lane / 4] = high;
+      if constexpr (FP8) {  // add_values made these two adjacent
+        reinterpret_cast<float2*>(to)[8 * k + lane / 4] = {low, high};
+      } else {
+        to[16 * k + lane / 4] = low;
+        to[16 * k + 8 + lane / 4] = high;
+      }
     }
   }
 }
@@ -305,17 +336,18 @@ DEVICE void merge(const Params& p, Shared& s, int token, int first_head, int war
   const float inverse = __fdividef(1, blocks);
   if (CLUSTERED) cluster_wait();  // every block has started
   UNROLL for (int first = 0; first < STRIPS; first += WARPS) {
-    const int strip = first + warp, owner = strip - int((strip + 0.5f) * inverse) * blocks;
+    const int strip = first + warp;
+    const int owner = strip - int((strip + 0.5f) * inverse) * blocks;  // strip % blocks, with no integer division
     if (strip >= STRIPS) break;
     float4 sum = {};
     UNROLL for (int team = 0; team < TEAMS; ++team) {
       add_scaled(sum, reinterpret_cast<float4*>(s.sums[team][strip / PARTS] + strip % PARTS * PART)[lane], 1);
     }
     if constexpr (CLUSTERED) {
-      const Neighbour neighbour(owner, s.received);
-      neighbour.send(s.their_sums[strip - owner + rank][lane], sum);
+      const DsmemPeer peer(owner, s.received);
+      peer.send(s.their_sums[strip - owner + rank][lane], sum);
       if (lane == 0)
-        neighbour.send(s.of_theirs[strip - owner + rank], {s.of_block[strip].base, s.of_block[strip].total});
+        peer.send(s.of_theirs[strip - owner + rank], {s.of_block[strip].base, s.of_block[strip].total});
     } else {
       write_strip(p, token, first_head, strip, sum, s.of_block[strip]);
     }
@@ -341,32 +373,36 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
   const int token = cluster_index() / head_blocks(p), first_head = cluster_index() % head_blocks(p) * BLOCK_HEADS;
   if (threadIdx.x < TEAMS * STAGES) {
     Team& own = s.teams[threadIdx.x / STAGES];
-    own.filled[threadIdx.x % STAGES].init(1), own.emptied[threadIdx.x % STAGES].init(32 * PARTS);
+    own.full[threadIdx.x % STAGES].init(1);
+    own.empty[threadIdx.x % STAGES].init(32 * PARTS);
   }
   if (CLUSTERED && threadIdx.x == 32) {
     const int blocks = cluster_size(), own_strips = (STRIPS - 1 - cluster_rank()) / blocks + 1;
-    s.received.init(1), s.received.arrive_expecting(own_strips * blocks * (4 * PART + sizeof(Softmax)));
+    s.received.init(1);
+    s.received.arrive_expecting(own_strips * blocks * (4 * PART + sizeof(Softmax)));
   }
   if (threadIdx.x == 64) s.all_teams.init(32 * WARPS);
-  Barrier::publish();
+  Mbarrier::publish();
   __syncthreads();
   if (CLUSTERED) cluster_arrive();
-  await_predecessor();
-  admit_successor();
+  pdl_wait();
+  pdl_launch_dependents();
 
   if (team < TEAMS) {
     if constexpr (BORROWS) raise_registers<152>();
     Octet octets[OCTETS];
     UNROLL for (int o = 0; o < OCTETS; ++o) octets[o].load(p, token, first_head + 8 * o, part);
     UNROLL for (int o = 0; o < OCTETS && FP8; ++o) octets[o].convert_to_f16();
-    attend_tiles(p, s, octets, team, part);
+    consume(p, s, octets, team, part);
     save_softmax(s, octets, team, part);
-    s.all_teams.arrive(), s.all_teams.wait(0);  // the sums replace the rings
+    s.all_teams.arrive();
+    s.all_teams.wait(0);  // the sums replace the rings
     save_sums(s, octets, team, part);
-    s.all_teams.arrive(), s.all_teams.wait(1);
+    s.all_teams.arrive();
+    s.all_teams.wait(1);
     merge(p, s, token, first_head, warp);
   } else {
     if constexpr (BORROWS) lower_registers<56>();
-    if (part < TEAMS) gather(p, s, token, part);
+    if (part < TEAMS) produce(p, s, token, part);
   }
 }

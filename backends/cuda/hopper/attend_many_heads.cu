@@ -1,19 +1,24 @@
-// Sparse attention for many heads, where the products are the cost.
+// Sparse attention, softmax(q . k) v over a token's picks, for many heads, where the MMAs are the cost.
 //
-// A block takes one token's 64 heads, and its picks in tiles of 64. Three warpgroups form a pipeline. The gatherer
-// fills two stages of 16-bit rows, widening fp8 to fp16. The leader multiplies the queries by a tile, takes the
-// softmax and sums the left 256 values; the follower takes its weights and sums the right 256. Each half of a stage is
-// handed over and back by itself, so that a refill starts as early as it can.
+// A block takes one token's 64 heads, and its picks in tiles of 64. Its three warpgroups are specialised. The producer
+// fills two stages of 16-bit rows, widening fp8 to fp16. The left consumer multiplies the queries by a tile, takes the
+// softmax and sums the left 256 values; the right consumer takes its weights and sums the right 256. Each half of a
+// stage is handed over and back by itself, so that a refill starts as early as it can.
 //
-// Queries and rows lie in `swizzled` blocks of 64 x 64 values: eight of latent values, then one of rotary ones. A
-// tile's weights take the place of its rotary values.
+//   producer --full[LEFT], full[RIGHT]--> left consumer --weights_ready, normalisers_ready--> right consumer
+//     ^  ^-----------empty[LEFT]---------------'                                                    |
+//     '--------------empty[RIGHT]-------------------------------------------------------------------'
+//
+// Queries and rows lie in `swizzled` panels of 64 x 64 values: eight of latent values, then one of rotary ones. A
+// tile's weights take the place of its rotary values. A part is two panels, whose values in fp8 share a scale.
+// The generated constants are those of attend.cuh and tokens.cuh.
 #include "attend.cuh"
 #include "wgmma.cuh"
 
-constexpr int THREADS = 384, TILE = 64, BLOCK_BYTES = 64 * 128, BLOCKS = DIM / 64 + ROPE / 64;
-constexpr int ROTARY = DIM / 64, WEIGHTS = ROTARY;      // blocks
-constexpr int LEFT = 0, RIGHT = 1;                      // the halves of a stage
-constexpr int CONSUMERS = 1, LEADER = 2, FOLLOWER = 3;  // named barriers
+constexpr int THREADS = 384, TILE = 64, PANEL_BYTES = 64 * 128, PANELS = DIM / 64 + ROPE / 64;
+constexpr int ROTARY = DIM / 64, WEIGHTS = ROTARY;  // panels
+constexpr int LEFT = 0, RIGHT = 1;                  // the halves of a stage
+constexpr int BOTH_CONSUMERS = 1, LEFT_CONSUMER = 2, RIGHT_CONSUMER = 3;  // named barriers
 constexpr u32 MANTISSA = 0x7fffff;
 
 // An fp8 row has one factor, which puts the largest of its four ratios `scale / factor` at 128. A part whose ratio is
@@ -21,7 +26,7 @@ constexpr u32 MANTISSA = 0x7fffff;
 // softmax would magnify any rounding. Scales from another library leave fractions, which the logits get in fp32 and
 // the values afterwards.
 struct __align__(16) TileFacts {
-  float level[TILE];  // log2 of the factor, or -inf for a pick that is ignored
+  float log_factor[TILE];  // log2 of the factor, or -inf for a pick that is ignored
   float factor[TILE], inverse[TILE];
   float rescales[64];  // of each head's sums, before this tile is added
   u32 ratios[4][TILE], any_fraction[TILE];
@@ -35,11 +40,11 @@ struct __align__(16) TileFacts {
 };
 
 struct Shared {
-  u8 queries[BLOCKS][BLOCK_BYTES];  // and at the end the output
-  u8 stages[2][WEIGHTS + 1][BLOCK_BYTES];
-  TileFacts facts[4];  // the follower can be two tiles behind the gatherer
+  u8 queries[PANELS][PANEL_BYTES];  // and at the end the output
+  u8 stages[2][WEIGHTS + 1][PANEL_BYTES];
+  TileFacts facts[4];  // the right consumer can be two tiles behind the producer
   float query_scales[64], normalisers[64];
-  Barrier filled[2][2], emptied[2][2], weights_ready[2], normalisers_ready;
+  Mbarrier full[2][2], empty[2][2], weights_ready[2], normalisers_ready;
   int used[THREADS / 32];
 };
 
@@ -49,13 +54,13 @@ DEVICE int2 task_of(const Params& p, u32 block) {
   return {int(block / head_blocks), int(block % head_blocks * 64)};
 }
 
-// The first value in a block's chunk. 16 fp8 values go to the same chunk of two blocks, which avoids bank conflicts.
-DEVICE int dim_of(int block, int chunk) {
-  return FP8 ? block / 2 * 128 + chunk * 16 + block % 2 * 8 : block * 64 + chunk * 8;
+// The first value in a panel's chunk. 16 fp8 values go to the same chunk of two panels, which avoids bank conflicts.
+DEVICE int dim_of(int panel, int chunk) {
+  return FP8 ? panel / 2 * 128 + chunk * 16 + panel % 2 * 8 : panel * 64 + chunk * 8;
 }
 
-DEVICE uint4& chunk_at(u8* block, int row, int chunk) {
-  return *reinterpret_cast<uint4*>(block + swizzled(row, chunk));
+DEVICE uint4& chunk_at(u8* panel, int row, int chunk) {
+  return *reinterpret_cast<uint4*>(panel + swizzled(row, chunk));
 }
 
 DEVICE uint4 multiply_eight(uint4 v, u32 pair) {
@@ -66,19 +71,21 @@ DEVICE uint4 multiply_eight(uint4 v, u32 pair) {
 DEVICE int count_tiles(Shared& s, const Picks& picks) {
   int used = 0;
   UNROLL_BY(6) for (int i = threadIdx.x; i < picks.width; i += THREADS)
-    used = picks.sight.sees(picks.picks[i]) ? i + 1 : used;
+    used = picks.mask.sees(picks.picks[i]) ? i + 1 : used;
   used = __reduce_max_sync(ALL_LANES, used);
   if (threadIdx.x % 32 == 0) s.used[threadIdx.x / 32] = used;
   __syncthreads();
   return (__reduce_max_sync(ALL_LANES, s.used[threadIdx.x % (THREADS / 32)]) + TILE - 1) / TILE;
 }
 
-// ---- The gatherer. A warp takes 16 rows, and lane l finds row l % 16. Eight lanes then share a row, and a thread has
-// a chunk of each block of four rows.
+// ---- The producer. A warp takes 16 rows, and lane l finds row l % 16. Eight lanes then share a row, and a thread has
+// a chunk of each panel for four rows: row_index(0) to row_index(3).
 
-DEVICE int row_index(int i) { return threadIdx.x % 128 / 32 * 16 + 4 * i + threadIdx.x % 32 / 8; }
-DEVICE int own_row_index() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16; }
+DEVICE u32 warp_first_row() { return threadIdx.x % 128 / 32 * 16; }
+DEVICE int row_index(int i) { return warp_first_row() + 4 * i + threadIdx.x % 32 / 8; }
+DEVICE int own_row_index() { return warp_first_row() + threadIdx.x % 16; }
 
+// The value of the lane that found row_index(i).
 template <class T> DEVICE T of_row(int i, T own) { return __shfl_sync(ALL_LANES, own, row_index(i) % 16); }
 DEVICE const u8* chunk_of_row(int i, const u8* own) {
   return reinterpret_cast<const u8*>(of_row(i, reinterpret_cast<u64>(own))) + threadIdx.x % 8 * 16;
@@ -89,16 +96,16 @@ DEVICE void copy_tile(Shared& s, int tile, const u8* own) {
   const u8* from[4];
   UNROLL for (int i = 0; i < 4; ++i) from[i] = chunk_of_row(i, own);
   UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
-    s.emptied[stage][half].wait(tile / 2 - 1);
+    s.empty[stage][half].wait(tile / 2 - 1);
     UNROLL for (int i = 0; i < 4; ++i) {
-      UNROLL for (int block = 4 * half; block < (half == LEFT ? 4 : BLOCKS); ++block) {
-        copy16(shared_address(s.stages[stage][block]) + swizzled(row_index(i), chunk), from[i] + block * 128);
+      UNROLL for (int panel = 4 * half; panel < (half == LEFT ? 4 : PANELS); ++panel) {
+        cp_async16(shared_address(s.stages[stage][panel]) + swizzled(row_index(i), chunk), from[i] + panel * 128);
       }
     }
-    s.filled[stage][half].arrive_after_copies();
+    s.full[stage][half].arrive_after_cp_async();
     if (half == RIGHT) break;
-    if (threadIdx.x % 32 < 16) s.facts[tile % 4].level[own_row_index()] = own == ZERO_ROW ? NEG_INF : 0;
-    s.filled[stage][half].arrive();
+    if (threadIdx.x % 32 < 16) s.facts[tile % 4].log_factor[own_row_index()] = own == ZERO_ROW ? NEG_INF : 0;
+    s.full[stage][half].arrive();
   }
 }
 
@@ -111,7 +118,10 @@ struct Widener {
   bool stored;
 
   DEVICE void load(const u8* own, int half) {
-    if (half == LEFT) stored = own != ZERO_ROW, scales = __ldca(reinterpret_cast<const float4*>(own + SCALES_AT));
+    if (half == LEFT) {
+      stored = own != ZERO_ROW;
+      scales = __ldca(reinterpret_cast<const float4*>(own + SCALES_AT));
+    }
     UNROLL for (int i = 0; i < 4; ++i) {
       const uint4* from = reinterpret_cast<const uint4*>(chunk_of_row(i, own));
       UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) codes[i][part] = __ldca(from + 8 * part);
@@ -119,7 +129,7 @@ struct Widener {
     }
   }
 
-  DEVICE void share_scales(TileFacts& facts) {
+  DEVICE void publish_scales(TileFacts& facts) {
     const float largest = fmaxf(fmaxf(scales.x, scales.y), fmaxf(scales.z, scales.w));
     const float factor = fmaxf(largest, LEAST_SCALE) * 0x1p-7f, inverse = reciprocal(factor);
     auto bits_of = [&](float scale) { return __float_as_uint(scale * inverse); };
@@ -129,56 +139,64 @@ struct Widener {
     powers[RIGHT] = pack_f16(power_of(ratios.z), power_of(ratios.w));
     if (threadIdx.x % 32 >= 16) return;
     const int row = own_row_index();
-    facts.ratios[0][row] = ratios.x, facts.ratios[1][row] = ratios.y;
-    facts.ratios[2][row] = ratios.z, facts.ratios[3][row] = ratios.w;
+    const u32 four[4] = {ratios.x, ratios.y, ratios.z, ratios.w};
+    UNROLL for (int part = 0; part < 4; ++part) facts.ratios[part][row] = four[part];
     facts.any_fraction[row] = (ratios.x | ratios.y | ratios.z | ratios.w) & MANTISSA;
-    facts.level[row] = stored ? log2_fast(factor) : NEG_INF, facts.factor[row] = factor, facts.inverse[row] = inverse;
+    facts.log_factor[row] = stored ? log2_fast(factor) : NEG_INF;
+    facts.factor[row] = factor;
+    facts.inverse[row] = inverse;
   }
 
   DEVICE void widen(Shared& s, int tile, int half) {
     const int stage = tile % 2, chunk = threadIdx.x % 8;
-    s.emptied[stage][half].wait(tile / 2 - 1);
-    if (half == LEFT) share_scales(s.facts[tile % 4]);
+    s.empty[stage][half].wait(tile / 2 - 1);
+    if (half == LEFT) publish_scales(s.facts[tile % 4]);
     UNROLL for (int i = 0; i < 4; ++i) {
       const int row = row_index(i);
       const u32 both = of_row(i, powers[half]);
       UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
-        const u32 power = __byte_perm(both, 0, part % 2 ? 0x3232 : 0x1010);
+        const u32 power = __byte_perm(both, 0, part % 2 ? 0x3232 : 0x1010);  // this part's fp16, twice
         chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, power);
         chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, power);
       }
       if (half == RIGHT && ROPE) chunk_at(s.stages[stage][ROTARY], row, chunk) = rope[i];
     }
-    s.filled[stage][half].arrive();
+    s.full[stage][half].arrive();
   }
 
   DEVICE static uint4 widen_eight(u32 low, u32 high, u32 power) {
     uint4 v;
-    widen_e4m3(low, v.x, v.y), widen_e4m3(high, v.z, v.w);
+    widen_e4m3(low, v.x, v.y);
+    widen_e4m3(high, v.z, v.w);
     return multiply_eight(v, power);
   }
 };
 
 // Registers hold one tile, which is too few loads in flight for memory's latency. A row's two lanes take lines in turn.
 DEVICE void prefetch_row(const u8* own) {
-  UNROLL for (int at = 0; at < ROW_BYTES; at += 256) prefetch(own + min(ROW_BYTES - 1, at + int(threadIdx.x & 16) * 8));
+  const int line = int(threadIdx.x & 16) * 8;  // 0 or 128 bytes
+  UNROLL for (int at = 0; at < ROW_BYTES; at += 256) prefetch(own + min(ROW_BYTES - 1, at + line));
 }
 
-DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
+DEVICE void produce(Shared& s, const Picks& picks, int tiles) {
   const int own = own_row_index();
   const int first = picks.read(own), second = picks.read(own + TILE);
   int position = picks.read(own + 2 * TILE), index = own + 3 * TILE;
   Picks::Found found = picks.look_up(first), next = picks.look_up(second);
   auto next_row = [&] {
     const u8* row = picks.row(found);
-    found = next, next = picks.look_up(position), position = picks.read(index), index += TILE;
+    found = next;
+    next = picks.look_up(position);
+    position = picks.read(index);
+    index += TILE;
     if (FP8) prefetch_row(picks.row(found));
     return row;
   };
   if constexpr (FP8) {
     Widener widener;
     const u8* start = next_row();
-    widener.load(start, LEFT), widener.load(start, RIGHT);
+    widener.load(start, LEFT);
+    widener.load(start, RIGHT);
     for (int tile = 0; tile < tiles; ++tile) {
       widener.widen(s, tile, LEFT);
       const u8* ahead = next_row();
@@ -188,92 +206,92 @@ DEVICE void gather(Shared& s, const Picks& picks, int tiles) {
     }
   } else {
     for (int tile = 0; tile < tiles; ++tile) copy_tile(s, tile, next_row());
-    wait_all_copies();
+    cp_async_wait_all();
   }
 }
 
-// ---- The leader and the follower. A thread holds sums of the heads head_of(0) and head_of(1).
+// ---- The consumers. As in wgmma's accumulators, a thread holds sums of the heads head_of(0) and head_of(1).
 
-DEVICE int head_of(int h) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h; }
+DEVICE int head_of(int h) { return warp_first_row() + threadIdx.x % 32 / 4 + 8 * h; }
 
 // This lane's address for stmatrix, which writes 16 columns of the warp's 16 rows.
-DEVICE u32 matrix_row(const u8* block, int step) {
-  return shared_address(block) +
-         swizzled(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
+DEVICE u32 matrix_row(const u8* panel, int k) {
+  return shared_address(panel) + swizzled(warp_first_row() + threadIdx.x % 16, 2 * k + threadIdx.x % 32 / 16);
 }
 
 DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) {
   const int chunk = threadIdx.x % 8;
-  uint4 q[2][BLOCKS];
+  uint4 q[2][PANELS];
   UNROLL for (int i = 0; i < 2; ++i) {
     const int head = min(first_head + 32 * i + int(threadIdx.x) / 8, int(p.heads) - 1);
     const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride;
     const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
-    UNROLL for (int block = 0; block < BLOCKS; ++block) {
-      q[i][block] = *reinterpret_cast<const uint4*>(block < 8 ? nope + dim_of(block, chunk) : rope + 8 * chunk);
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      q[i][panel] = *reinterpret_cast<const uint4*>(panel < 8 ? nope + dim_of(panel, chunk) : rope + 8 * chunk);
     }
   }
   UNROLL for (int i = 0; i < 2; ++i) {
     const int row = 32 * i + threadIdx.x / 8;
     if constexpr (FP8) {
       QueryScale scale;
-      UNROLL for (int block = 0; block < 8; ++block) {
-        const uint4 v = q[i][block];
-        scale.include(v.x), scale.include(v.y), scale.include(v.z), scale.include(v.w);
+      UNROLL for (int panel = 0; panel < 8; ++panel) {
+        const uint4 v = q[i][panel];
+        const u32 pairs[4] = {v.x, v.y, v.z, v.w};
+        UNROLL for (u32 pair : pairs) scale.include(pair);
       }
       scale.settle<8>();
-      UNROLL for (int block = 0; block < 8; ++block) {
-        const uint4 v = q[i][block];
-        q[i][block] = {scale.to_f16(v.x), scale.to_f16(v.y), scale.to_f16(v.z), scale.to_f16(v.w)};
+      UNROLL for (int panel = 0; panel < 8; ++panel) {
+        const uint4 v = q[i][panel];
+        q[i][panel] = {scale.to_f16(v.x), scale.to_f16(v.y), scale.to_f16(v.z), scale.to_f16(v.w)};
       }
       if (chunk == 0) s.query_scales[row] = scale.down;
     }
-    UNROLL for (int block = 0; block < BLOCKS; ++block) chunk_at(s.queries[block], row, chunk) = q[i][block];
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) chunk_at(s.queries[panel], row, chunk) = q[i][panel];
   }
   fence_async_proxy();
-  named_sync_across_branches(CONSUMERS, 256);
+  named_sync_across_branches(BOTH_CONSUMERS, 256);
 }
 
 DEVICE void rescale(float (&sums)[128], float factor0, float factor1) {
   UNROLL for (int i = 0; i < 128; ++i) sums[i] *= i % 4 < 2 ? factor0 : factor1;
 }
 
-// Adds 16 keys' values. `weights` is registers or a descriptor.
+// Adds the values of the k-th 16 keys. `weights` is registers or a descriptor.
 template <class Weights>
-DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* first_block, int step) {
-  const u64 values = advance_tile(describe_tile(shared_address(first_block), BLOCK_BYTES), step * 16 * 128);
+DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* first_panel, int k) {
+  const u64 values = wgmma_advance(wgmma_descriptor(shared_address(first_panel), PANEL_BYTES), k * 16 * 128);
   if constexpr (FP8) wgmma_f16_n_major(sums, weights, values, 1);
   else wgmma_bf16_n_major(sums, weights, values, 1);
 }
 
 DEVICE void await_half(Shared& s, int tile, int half) {
-  s.filled[tile % 2][half].wait(tile / 2);
-  fence_async_proxy();  // in the gatherer it would wait for the loads in flight
+  s.full[tile % 2][half].wait(tile / 2);
+  fence_async_proxy();  // in the producer it would wait for the loads in flight
 }
 
-// Starts the products of the queries and the keys over some blocks. Index i is head i / 2 % 2 and key key_of(i).
-DEVICE void multiply_blocks(Shared& s, int tile, int first, int stop, float (&dots)[32], bool add) {
-  const u64 queries = describe_tile(shared_address(s.queries)),
-            keys = describe_tile(shared_address(s.stages[tile % 2]));
-  UNROLL for (int step = 4 * first; step < 4 * stop; ++step) {
-    const int offset = step / 4 * BLOCK_BYTES + step % 4 * 32;
-    const u64 a = advance_tile(queries, offset), b = advance_tile(keys, offset);
-    if (FP8 && step / 4 != ROTARY) wgmma_f16(dots, a, b, add || step > 4 * first);
-    else wgmma_bf16(dots, a, b, add || step > 4 * first);
+// Starts the MMAs of the queries and the keys over some panels. Index i is head i / 2 % 2 and key key_of(i).
+DEVICE void multiply_panels(Shared& s, int tile, int first, int stop, float (&dots)[32], bool add) {
+  const u64 queries = wgmma_descriptor(shared_address(s.queries));
+  const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2]));
+  UNROLL for (int k = 4 * first; k < 4 * stop; ++k) {
+    const int offset = k / 4 * PANEL_BYTES + k % 4 * 32;
+    const u64 a = wgmma_advance(queries, offset), b = wgmma_advance(keys, offset);
+    if (FP8 && k / 4 != ROTARY) wgmma_f16(dots, a, b, add || k > 4 * first);
+    else wgmma_bf16(dots, a, b, add || k > 4 * first);
   }
 }
 
 DEVICE int key_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-// All but the first part, whose products are under way in `dots`.
+// All but the first part, whose MMAs are under way in `dots`.
 DEVICE void multiply_rest(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
-  wgmma_begin();
-  multiply_blocks(s, tile, 2, 4, dots, true);
+  wgmma_fence();
+  multiply_panels(s, tile, 2, 4, dots, true);
   wgmma_commit();
   await_half(s, tile, RIGHT);
-  wgmma_begin();
-  multiply_blocks(s, tile, 4, FP8 ? ROTARY : BLOCKS, dots, true);
-  if (FP8) multiply_blocks(s, tile, ROTARY, BLOCKS, rope_dots, false);
+  wgmma_fence();
+  multiply_panels(s, tile, 4, FP8 ? ROTARY : PANELS, dots, true);
+  if (FP8) multiply_panels(s, tile, ROTARY, PANELS, rope_dots, false);
   wgmma_commit();
   wgmma_wait<0>();
   pin(dots);
@@ -287,8 +305,8 @@ DEVICE void multiply_rest_in_parts(Shared& s, int tile, float (&dots)[32], float
   UNROLL for (int i = 0; i < 32; ++i) dots[i] *= s.facts[tile % 4].fraction(key_of(i), 0);
   UNROLL for (int part = 1; part < 4 + (ROPE > 0); ++part) {
     if (part == 2) await_half(s, tile, RIGHT);
-    wgmma_begin();
-    multiply_blocks(s, tile, 2 * part, min(2 * part + 2, BLOCKS), spare, false);
+    wgmma_fence();
+    multiply_panels(s, tile, 2 * part, min(2 * part + 2, PANELS), spare, false);
     wgmma_commit();
     wgmma_wait<0>();
     pin(spare);
@@ -299,16 +317,16 @@ DEVICE void multiply_rest_in_parts(Shared& s, int tile, float (&dots)[32], float
   }
 }
 
-// Returns whether the tile has fractions. That is looked up while the first products run.
+// Returns whether the tile has fractions. That is looked up while the first MMAs run.
 DEVICE bool multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
   await_half(s, tile, LEFT);
-  wgmma_begin();
-  multiply_blocks(s, tile, 0, 2, dots, false);
+  wgmma_fence();
+  multiply_panels(s, tile, 0, 2, dots, false);
   wgmma_commit();
   const bool has_fractions = s.facts[tile % 4].has_fractions();
   if (has_fractions) multiply_rest_in_parts(s, tile, dots, rope_dots);
   else multiply_rest(s, tile, dots, rope_dots);
-  named_sync(LEADER, 128);  // no warp reads the keys any more, so they may be overwritten
+  named_sync(LEFT_CONSUMER, 128);  // no warp reads the keys any more, so they may be overwritten
   return has_fractions;
 }
 
@@ -317,17 +335,17 @@ DEVICE void apply_fractions(Shared& s, int tile, int half) {
   UNROLL_BY(1) for (int row = threadIdx.x % 128 / 8; row < TILE; row += 16) {
     UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) {
       const float fraction = s.facts[tile % 4].fraction(row, part);
-      UNROLL for (int block = 2 * part; block < 2 * part + 2; ++block) {
-        uint4& values = chunk_at(s.stages[tile % 2][block], row, threadIdx.x % 8);
+      UNROLL for (int panel = 2 * part; panel < 2 * part + 2; ++panel) {
+        uint4& values = chunk_at(s.stages[tile % 2][panel], row, threadIdx.x % 8);
         values = multiply_eight(values, pack_f16(fraction, fraction));
       }
     }
   }
   fence_async_proxy();
-  named_sync(half == LEFT ? LEADER : FOLLOWER, 128);
+  named_sync(half == LEFT ? LEFT_CONSUMER : RIGHT_CONSUMER, 128);
 }
 
-DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int tiles) {
+DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int tiles) {
   const int quad_lane = threadIdx.x % 4;
   const float scale = p.scale * LOG2_E;
   float base[2] = {NO_BASE, NO_BASE}, total[2] = {}, nope_scale[2];
@@ -341,9 +359,10 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
     float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
     const bool has_fractions = multiply_keys(s, tile, x, rope_dots);
     UNROLL for (int column = 0; column < 8; ++column) {
-      const float2 level = pair_of(facts.level, column), factor = FP8 ? pair_of(facts.factor, column) : float2{1, 1};
+      const float2 log_factor = pair_of(facts.log_factor, column);
+      const float2 factor = FP8 ? pair_of(facts.factor, column) : float2{1, 1};
       UNROLL for (int i = 4 * column; i < 4 * column + 4; ++i) {
-        float rest = i % 2 ? level.y : level.x;
+        float rest = i % 2 ? log_factor.y : log_factor.x;
         if (FP8 && ROPE) rest = fmaf(rope_dots[i], scale, rest);
         x[i] = fmaf(x[i] * (i % 2 ? factor.y : factor.x), nope_scale[i / 2 % 2], rest);
         top[i / 2 % 2] = fmaxf(top[i / 2 % 2], x[i]);
@@ -353,7 +372,9 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
     if (__any_sync(ALL_LANES, top[0] - base[0] > HEADROOM || top[1] - base[1] > HEADROOM)) {
       UNROLL for (int h = 0; h < 2; ++h) {
         const float moved = fmaxf(base[h], lanes_max<1, 2>(top[h]) - LEVEL);
-        factors[h] = exp2_fast(base[h] - moved), base[h] = moved, total[h] *= factors[h];
+        factors[h] = exp2_fast(base[h] - moved);
+        base[h] = moved;
+        total[h] *= factors[h];
       }
       rescale(sums, factors[0], factors[1]);
     }
@@ -366,19 +387,21 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
       weights[i / 8][i / 2 % 4] = FP8 ? pack_f16(a, b) : pack_bf16(a, b);
     }
 
-    UNROLL for (int step = 0; step < 4; ++step)
-      store_matrices(matrix_row(s.stages[tile % 2][WEIGHTS], step), weights[step]);
-    if (quad_lane == 0) facts.rescales[head_of(0)] = factors[0], facts.rescales[head_of(1)] = factors[1];
+    UNROLL for (int k = 0; k < 4; ++k) stmatrix(matrix_row(s.stages[tile % 2][WEIGHTS], k), weights[k]);
+    if (quad_lane == 0) {
+      facts.rescales[head_of(0)] = factors[0];
+      facts.rescales[head_of(1)] = factors[1];
+    }
     if (has_fractions) apply_fractions(s, tile, LEFT);
     pin(sums);
-    wgmma_begin();
-    UNROLL for (int step = 0; step < 4; ++step) add_values(sums, weights[step], s.stages[tile % 2][0], step);
+    wgmma_fence();
+    UNROLL for (int k = 0; k < 4; ++k) add_values(sums, weights[k], s.stages[tile % 2][0], k);
     wgmma_commit();
     fence_async_proxy();
     s.weights_ready[tile % 2].arrive();
     wgmma_wait<0>();
     pin(sums);
-    s.emptied[tile % 2][LEFT].arrive();
+    s.empty[tile % 2][LEFT].arrive();
   }
 
   UNROLL for (int h = 0; h < 2; ++h) {
@@ -392,8 +415,8 @@ DEVICE void lead(const Params& p, Shared& s, float (&sums)[128], int token, int 
 }
 
 // Brings the queries and picks of a block that starts about when this one ends into L2.
-DEVICE void prefetch_successor(const Params& p) {
-  const u32 block = blockIdx.x + multiprocessors(), thread = threadIdx.x % 128;
+DEVICE void prefetch_next_wave(const Params& p) {
+  const u32 block = blockIdx.x + sm_count(), thread = threadIdx.x % 128;
   if (block >= gridDim.x) return;
   const auto [token, first_head] = task_of(p, block);
   const int head = min(first_head + int(thread) / 2, int(p.heads) - 1);
@@ -403,23 +426,22 @@ DEVICE void prefetch_successor(const Params& p) {
   if (token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
 }
 
-DEVICE void follow(const Params& p, Shared& s, float (&sums)[128], int tiles) {
+DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], int tiles) {
   for (int tile = 0; tile < tiles; ++tile) {
-    if (tile == tiles - 3) prefetch_successor(p);
+    if (tile == tiles - 3) prefetch_next_wave(p);
     const TileFacts& facts = s.facts[tile % 4];
-    const u64 weights = describe_tile(shared_address(s.stages[tile % 2][WEIGHTS]));
+    const u64 weights = wgmma_descriptor(shared_address(s.stages[tile % 2][WEIGHTS]));
     s.weights_ready[tile % 2].wait(tile / 2);
     const float factor0 = facts.rescales[head_of(0)], factor1 = facts.rescales[head_of(1)];
     if (facts.has_fractions()) apply_fractions(s, tile, RIGHT);
     if (__any_sync(ALL_LANES, factor0 != 1 || factor1 != 1)) rescale(sums, factor0, factor1);
     pin(sums);
-    wgmma_begin();
-    UNROLL for (int step = 0; step < 4; ++step)
-      add_values(sums, advance_tile(weights, 32 * step), s.stages[tile % 2][4], step);
+    wgmma_fence();
+    UNROLL for (int k = 0; k < 4; ++k) add_values(sums, wgmma_advance(weights, 32 * k), s.stages[tile % 2][4], k);
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);
-    s.emptied[tile % 2][RIGHT].arrive();
+    s.empty[tile % 2][RIGHT].arrive();
   }
 }
 
@@ -427,17 +449,17 @@ DEVICE void follow(const Params& p, Shared& s, float (&sums)[128], int tiles) {
 DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
   s.normalisers_ready.wait(0);  // by then the queries are free too
   rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
-  UNROLL for (int step = 0; step < 16; ++step) {
+  UNROLL for (int k = 0; k < 16; ++k) {
     u32 packed[4];
-    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(sums[8 * step + 2 * i], sums[8 * step + 2 * i + 1]);
-    store_matrices(matrix_row(s.queries[4 * half + step / 4], step % 4), packed);
+    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
+    stmatrix(matrix_row(s.queries[4 * half + k / 4], k % 4), packed);
   }
   __syncwarp();
-  const int lane = threadIdx.x % 32, block = 4 * half + lane / 8, first_row = threadIdx.x % 128 / 32 * 16;
-  u16* to = p.out + token * p.out_token_stride + first_head * p.out_head_stride + dim_of(block, lane % 8);
+  const int lane = threadIdx.x % 32, panel = 4 * half + lane / 8, first_row = warp_first_row();
+  u16* to = p.out + token * p.out_token_stride + first_head * p.out_head_stride + dim_of(panel, lane % 8);
   UNROLL for (int row = first_row; row < first_row + 16; ++row) {
     if (first_head + row < p.heads)
-      *reinterpret_cast<uint4*>(to + row * p.out_head_stride) = chunk_at(s.queries[block], row, lane);
+      *reinterpret_cast<uint4*>(to + row * p.out_head_stride) = chunk_at(s.queries[panel], row, lane);
   }
 }
 
@@ -448,12 +470,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   const auto [token, first_head] = task_of(p, blockIdx.x);
   if (threadIdx.x < 4) {
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
-    s.filled[stage][half].init(!FP8 && half == LEFT ? 256 : 128), s.emptied[stage][half].init(128);
+    // For bf16, each producer thread arrives twice on the left: for its copies, and for the tile's facts.
+    s.full[stage][half].init(!FP8 && half == LEFT ? 256 : 128);
+    s.empty[stage][half].init(128);
   }
   if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
   if (threadIdx.x == 0) s.normalisers_ready.init(128);
-  await_predecessor();
-  admit_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   const Picks picks(p, token);
   const int tiles = count_tiles(s, picks), role = warp_uniform(threadIdx.x / 128);
 
@@ -461,16 +485,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
     raise_registers<FP8 ? 224 : 232>();
     load_queries(p, s, token, first_head);
     float sums[128] = {};
-    lead(p, s, sums, token, first_head, tiles);
+    consume_left(p, s, sums, token, first_head, tiles);
     write_output(p, s, sums, token, first_head, LEFT);
   } else if (role == 1) {
     lower_registers<160>();
     load_queries(p, s, token, first_head);
     float sums[128] = {};
-    follow(p, s, sums, tiles);
+    consume_right(p, s, sums, tiles);
     write_output(p, s, sums, token, first_head, RIGHT);
   } else {
     lower_registers<FP8 ? 120 : 96>();
-    gather(s, picks, tiles);
+    produce(s, picks, tiles);
   }
 }

@@ -2,7 +2,7 @@
 #include "params.cuh"
 
 extern "C" __global__ void __launch_bounds__(sizeof(Params::words) / 8) post(const __grid_constant__ Params p) {
-  await_predecessor();
+  pdl_wait();
   p.mailbox[threadIdx.x] = p.words[threadIdx.x];
   TensorMap::release();
 }

@@ -1,25 +1,28 @@
 // Stores a step's rows, rotated and quantised on the way.
 //
 // A block takes 8 tokens. Four warps write their latent rows, 16 lanes to a token, and the fifth their index keys.
-// `nope` or `keys` is null where that kind of row is not stored.
+// `nope` or `keys` is null where that kind of row is not stored. There are no barriers.
+// Generated constants, beside those of tokens.cuh and quantise.cuh:
+//   FP8   whether latent rows are fp8, not bf16    ROPE      rotary values in a row, 64 or 0
+//   PAGE  slots in a cache page                    HADAMARD  whether index keys are rotated
 #include "quantise.cuh"
 #include "tokens.cuh"
 
-constexpr int TOKENS = 8, DIM = 512, LATENT_LANES = DIM / LANE_VALUES, THREADS = TOKENS * (LATENT_LANES + TILE_LANES);
+constexpr int TOKENS = 8, DIM = 512, LATENT_LANES = DIM / LANE_VALUES, THREADS = TOKENS * (LATENT_LANES + PART_LANES);
 
 DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
   const int lane = threadIdx.x % LATENT_LANES;
   Quarter values;
   uint4 rope = {};
-  if (live) values.load(p.nope + token * p.nope_stride + lane / TILE_LANES * 128);
+  if (live) values.load(p.nope + token * p.nope_stride + lane / PART_LANES * 128);
   if (live && lane < ROPE / 8) rope = reinterpret_cast<const uint4*>(p.rope + token * p.rope_stride)[lane];
   auto* row = p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride;
   uint4* chunks = reinterpret_cast<uint4*>(row);
   if constexpr (FP8) {
     uint4 codes[2];
     const float scale = values.quantise(codes);
-    if (live) chunks[2 * lane] = codes[0], chunks[2 * lane + 1] = codes[1];
-    if (live && lane % TILE_LANES == 0) reinterpret_cast<float*>(row + DIM)[lane / TILE_LANES] = scale;
+    UNROLL for (int i = 0; i < 2 && live; ++i) chunks[2 * lane + i] = codes[i];
+    if (live && lane % PART_LANES == 0) reinterpret_cast<float*>(row + DIM)[lane / PART_LANES] = scale;
   } else {
     const u32* pairs = values.pairs;
     UNROLL for (int i = 0; i < 4 && live; ++i) {
@@ -30,7 +33,7 @@ DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
 }
 
 DEVICE void store_key(const Params& p, int token, u32 slot, bool live) {
-  const int lane = threadIdx.x % TILE_LANES;
+  const int lane = threadIdx.x % PART_LANES;
   Quarter values;
   if (live) values.load(p.keys + token * p.key_stride);
   if (HADAMARD) values.rotate();
@@ -44,10 +47,10 @@ DEVICE void store_key(const Params& p, int token, u32 slot, bool live) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) store(const __grid_constant__ Params p) {
-  await_predecessor();
-  admit_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   const bool latent = warp_uniform(threadIdx.x) < TOKENS * LATENT_LANES;
-  const int token = blockIdx.x * TOKENS + (latent ? threadIdx.x / LATENT_LANES : threadIdx.x % 32 / TILE_LANES);
+  const int token = blockIdx.x * TOKENS + (latent ? threadIdx.x / LATENT_LANES : threadIdx.x % 32 / PART_LANES);
   const int slot = token < p.limit ? p.tokens.slots[token] : -1;
   const bool live = u32(slot) < u32(p.cache_slots);
   if (slot >= p.cache_slots) raise_slot_fault(p.tokens, p.tokens.rows[token]);

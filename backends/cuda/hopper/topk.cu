@@ -1,10 +1,18 @@
 // Exact top-k, with ties to the lower position and picks in ascending order.
 //
 // A cluster takes a row, and reads it once. A sample gives a threshold that a few more than k scores should pass. Each
-// warp streams spans of 1024 scores through shared memory, 32 neighbours to a lane, and those that pass are listed in
-// order of position. The first block takes the list into registers, and finds the exact cut with histograms. The
-// list's length proves the threshold right; where none is (a row of ties, say), the same search runs over the whole
-// row.
+// warp streams spans of 1024 scores through its own ring, 32 adjacent ones to a lane, and lists those that pass in
+// order of position. The first block takes the list into registers, and finds the exact cut with histograms (a radix
+// select). The list's length proves the threshold right; where none is (a row of ties, say), the whole row is searched.
+//
+//   every warp:   row --TMA, landed--> ring --> its block's list
+//   every block:  its list's length --DSMEM, counts_landed--> every block
+//                 its list ----------DSMEM, lists_landed----> first block --> picks
+//
+// Generated constants, beside RELAYED (see passes.cuh) and those of tokens.cuh:
+//   THREADS  in a block            BLOCKS       that fit on one SM
+//   STAGES   spans in a ring       SHARED_ROW   the longest row that a cluster leaves to one block
+//   MAX_K    the largest k         MAX_CLUSTER  the most blocks in a cluster
 #include "passes.cuh"
 #include "tokens.cuh"
 
@@ -14,7 +22,7 @@ constexpr int ITEMS = 4096 / THREADS + 1, CAPACITY = ITEMS * THREADS, AIM = 2950
 
 struct Shared {
   float spans[WARPS][STAGES][SPAN];
-  Barrier landed[WARPS][STAGES];
+  Mbarrier landed[WARPS][STAGES];
   union {
     uint2 candidates[CAPACITY];  // a score's bits and its position
     int picks[CAPACITY];
@@ -23,11 +31,11 @@ struct Shared {
   u32 of_warps[2][WARPS];
   int4 cut_bin;  // its number, the items above it, and those in it
   int counts[2][MAX_CLUSTER];
-  Barrier counts_landed[2], lists_landed;
+  Mbarrier counts_landed[2], lists_landed;
 };
 
-// Unsigned keys that order as the scores do. Adding zero makes -0.0 equal 0.0.
-DEVICE u32 key_of(float score) {
+// Unsigned sort keys, which order as the scores do. Adding zero makes -0.0 equal 0.0.
+DEVICE u32 sort_key(float score) {
   const u32 bits = __float_as_uint(__fadd_rn(score, 0.0f));
   return bits ^ (u32(int(bits) >> 31) | 0x80000000u);
 }
@@ -51,10 +59,10 @@ struct Block {
   DEVICE int running_sum(int value, int& total) {
     const int lane = threadIdx.x % 32;
     int sum = value;
-    UNROLL for (int step = 1; step < 32; step *= 2) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
       asm volatile("{ .reg .s32 v; .reg .pred p; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.s32 %0, %0, v; }"
                    : "+r"(sum)
-                   : "r"(step));
+                   : "r"(distance));
     }
     const int theirs = of_warps(sum);
     const int before = total + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? theirs : 0) + sum - value;
@@ -72,15 +80,15 @@ struct Row {
 
 // ---- The threshold
 
-// The value of rank `rank`, from the largest down, among each LANES lanes.
-template <int LANES> DEVICE float lanes_ranked(float x, int rank) {
+// The n-th largest value, counted from 0, among each LANES lanes. A bitonic sort finds it.
+template <int LANES> DEVICE float lanes_nth_largest(float x, int n) {
   UNROLL for (int size = 2; size <= LANES; size *= 2) {
     UNROLL for (int bit = size / 2; bit > 0; bit /= 2) {
       const float other = __shfl_xor_sync(ALL_LANES, x, bit == size / 2 ? size - 1 : bit);
       x = threadIdx.x & bit ? fminf(x, other) : fmaxf(x, other);
     }
   }
-  return __shfl_sync(ALL_LANES, x, rank);
+  return __shfl_sync(ALL_LANES, x, n);
 }
 
 // Each thread takes the best of several scores from all over the row: so many that about half of the threads should
@@ -88,42 +96,46 @@ template <int LANES> DEVICE float lanes_ranked(float x, int rank) {
 // one.
 struct Sample {
   static constexpr int BATCH = 3;
-  const float4* quads;
+  const float4* vectors;
   int loads, last;
   float place, stride;
   float4 batch[BATCH];
 
   DEVICE Sample(const Row& row, int attempt) {
-    const int skipped = -row.misalignment() & 3;
-    quads = reinterpret_cast<const float4*>(row.scores + skipped), last = (row.length - skipped) / 4 - 1;
-    loads = u32(row.length) / 22000 + 1, stride = __fdividef(last + 1, loads);
+    const int skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
+    vectors = reinterpret_cast<const float4*>(row.scores + skipped);
+    last = (row.length - skipped) / 4 - 1;
+    loads = u32(row.length) / 22000 + 1;
+    stride = __fdividef(last + 1, loads);
     // A scrambled place within each stratum makes a periodic row look typical.
     const u32 seed = threadIdx.x + THREADS * attempt, scramble = seed * seed * 0x9e3779b1u;
-    place = (threadIdx.x % 32 * WARPS + threadIdx.x / 32 + scramble * 0x1p-32f) * stride / THREADS;
+    const u32 stratum = threadIdx.x % 32 * WARPS + threadIdx.x / 32;  // spreads each warp over the whole stride
+    place = (stratum + scramble * 0x1p-32f) * stride / THREADS;
   }
 
   DEVICE void load(int first) {
     UNROLL for (int i = 0; i < BATCH; ++i) {
       batch[i] = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
-      if (first + i < loads) batch[i] = __ldcg(quads + min(last, int(place + (first + i) * stride)));
+      if (first + i < loads) batch[i] = __ldcg(vectors + min(last, int(place + (first + i) * stride)));
     }
   }
 
   // A score that about `share` of the row exceeds. The first batch has been loaded.
   DEVICE float estimate(Block& block, float share) {
     float4 best = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
-    for (int first = BATCH;; load(first), first += BATCH) {
+    for (int first = BATCH;; first += BATCH) {
       UNROLL for (float4 v : batch)
         best = {fmaxf(best.x, v.x), fmaxf(best.y, v.y), fmaxf(best.z, v.z), fmaxf(best.w, v.w)};
       if (first >= loads) break;
+      load(first);
     }
-    // Neighbours often score alike, so they go to different lanes.
+    // Adjacent keys often score alike, so they go to different lanes.
     auto of_lane = [](float x, int flip) { return __shfl_xor_sync(ALL_LANES, x, flip); };
     const float own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
     const float passing = 1 - __powf(1 - fminf(share, 0.9f), 4 * loads);
-    const float quantile = lanes_ranked<32>(own, min(31, int(32.3f * passing)));
-    return __fadd_rn(lanes_ranked<WARPS>(__uint_as_float(block.of_warps(__float_as_uint(quantile))), WARPS / 2 - 1),
-                     0.0f);
+    const float quantile = lanes_nth_largest<32>(own, min(31, int(32.3f * passing)));
+    const float quantiles = __uint_as_float(block.of_warps(__float_as_uint(quantile)));
+    return __fadd_rn(lanes_nth_largest<WARPS>(quantiles, WARPS / 2 - 1), 0.0f);  // their median, and never -0.0
   }
 };
 
@@ -132,14 +144,14 @@ struct Sample {
 DEVICE void copy_span(Block& block, int warp, const Row& row, int first, int stop) {
   if (first >= stop) return;
   float* span = block.s.spans[warp][block.filling.stage];
-  Barrier& landed = block.s.landed[warp][block.filling.stage];
+  Mbarrier& landed = block.s.landed[warp][block.filling.stage];
   const int count = min(stop - first, SPAN), in_bulk = row.misalignment() ? 0 : count & ~3;
-  if (elected()) {
+  if (elect_one()) {
     landed.arrive_expecting(4 * in_bulk);
-    if (in_bulk) copy_bulk(shared_address(span), row.scores + first, 4 * in_bulk, landed);
+    if (in_bulk) tma_copy(shared_address(span), row.scores + first, 4 * in_bulk, landed);
   }
   UNROLL_BY(1) for (int i = in_bulk + threadIdx.x % 32; i < count; i += 32)
-    copy4(shared_address(span + i), row.scores + first + i);
+    cp_async4(shared_address(span + i), row.scores + first + i);
   block.filling.advance();
 }
 
@@ -150,9 +162,10 @@ DEVICE u32 passing(const float* scores, float threshold) {
   UNROLL for (int i = 0; i < 8; ++i) {
     const float4 v = reinterpret_cast<const float4*>(scores)[(threadIdx.x + i) % 8];
     const float four[4] = {v.x, v.y, v.z, v.w};
+    // threshold - score is negative for a score that passes, and the funnel shift appends that sign bit.
     UNROLL for (float score : four) bits = __funnelshift_l(__float_as_uint(__fsub_rn(threshold, score)), bits, 1);
   }
-  return __funnelshift_r(bits, bits, 4 * threadIdx.x);
+  return __funnelshift_r(bits, bits, 4 * threadIdx.x);  // undoes the lane's own start
 }
 
 // Lists the scores from `first` to `stop` that exceed the threshold. Past the capacity they are only counted.
@@ -164,20 +177,26 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, fl
     const int start = first + warp * SPAN, position = first + 32 * threadIdx.x;
     u32 bits = 0;
     if (start < stop) {
-      block.s.landed[warp][block.reading.stage].wait(block.reading.lap);
+      block.s.landed[warp][block.reading.stage].wait(block.reading.phase);
       block.reading.advance();
-      if (row.misalignment() || stop - start < SPAN) wait_all_copies(), fence_async_proxy(), __syncwarp();
-      bits = passing(own, threshold) & ~__funnelshift_rc(~0u, 0, max(0, stop - position));
+      if (row.misalignment() || stop - start < SPAN) {
+        cp_async_wait_all();
+        fence_async_proxy();
+        __syncwarp();
+      }
+      bits = passing(own, threshold);
+      bits &= ~__funnelshift_rc(~0u, 0, max(0, stop - position));  // drops the scores from `stop` on
     }
     uint2* front = block.s.candidates + block.running_sum(__popc(bits), count);
     uint2* back = front + __popc(bits) - 1;
     // From both ends at once, which halves the wait.
     for (bits = count <= CAPACITY ? bits : 0; bits; ++front, --back) {
-      const int i = __clz(bits), j = __clz(bits & -bits);
+      const int i = __clz(bits), j = __clz(bits & -bits);  // the first and the last that are left
       bits &= (bits - 1) & ~(0x80000000u >> i);
       const uint2 earlier = {__float_as_uint(own[i]), u32(position + i)};
       const uint2 later = {__float_as_uint(own[j]), u32(position + j)};
-      *front = earlier, *back = later;
+      *front = earlier;
+      *back = later;
     }
     __syncwarp();
     copy_span(block, warp, row, start + STAGES * ROUND, stop);
@@ -189,17 +208,17 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, fl
 DEVICE int join_lists(Block& block, int own, int blocks) {
   Shared& s = block.s;
   const int lane = threadIdx.x % 32, rank = cluster_rank(), join = block.joins++;
-  int (&counts)[MAX_CLUSTER] = s.counts[join % 2];  // a neighbour can be one join ahead
-  Barrier& landed = s.counts_landed[join % 2];
+  int (&counts)[MAX_CLUSTER] = s.counts[join % 2];  // another block can be one join ahead
+  Mbarrier& landed = s.counts_landed[join % 2];
   if (threadIdx.x == 0) landed.arrive_expecting(4 * blocks);
-  if (threadIdx.x < blocks) Neighbour(threadIdx.x, landed).send(counts[rank], own);
+  if (threadIdx.x < blocks) DsmemPeer(threadIdx.x, landed).send(counts[rank], own);
   landed.receive(join / 2);
   const int theirs = lane < blocks ? counts[lane] : 0, count = __reduce_add_sync(ALL_LANES, theirs);
   if (rank == 0) {
     if (threadIdx.x == 0) s.lists_landed.arrive_expecting(count <= CAPACITY ? 8 * (count - own) : 0);
     s.lists_landed.receive(join);
   } else if (count <= CAPACITY) {
-    const Neighbour first(0, s.lists_landed);
+    const DsmemPeer first(0, s.lists_landed);
     const int before = __reduce_add_sync(ALL_LANES, lane < rank ? theirs : 0);
     for (int i = threadIdx.x; i < own; i += THREADS) first.send(s.candidates[before + i], s.candidates[i]);
   }
@@ -212,9 +231,9 @@ struct Candidates {
 };
 
 DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int blocks) {
-  const int share = blocks == 1 ? row.length : (u32(row.length - 1) / SPAN / blocks + 1) * SPAN;
-  const int first = cluster_rank() * share, stop = min(first + share, row.length),
-            warp = warp_uniform(threadIdx.x / 32);
+  const int slice = blocks == 1 ? row.length : (u32(row.length - 1) / SPAN / blocks + 1) * SPAN;
+  const int first = cluster_rank() * slice, stop = min(first + slice, row.length);
+  const int warp = warp_uniform(threadIdx.x / 32);
   float aim = __fdividef(AIM, row.length);
   UNROLL_BY(1) for (int attempt = 0;; ++attempt) {
     const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS;
@@ -235,26 +254,26 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
 // ---- The cut. `each(visit)` calls visit(items) for batches that follow each other in order of position.
 
 struct Items {
-  u32 keys[ITEMS];  // 0 for none
+  u32 sort_keys[ITEMS];  // 0 for none
   int positions[ITEMS];
 };
 
-// The keys low..high hold `inside` items, of which the best `wanted` are still to be chosen.
+// The sort keys low..high hold `inside` items, of which the best `wanted` are still to be chosen.
 struct Range {
   u32 low, high;
   int inside, wanted;
 };
 
-// Narrows the range until all its items are wanted, or it is a single key.
+// Narrows the range until all its items are wanted, or it is a single sort key.
 template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) {
   Shared& s = block.s;
   while (range.inside > range.wanted && range.low < range.high) {
-    const u32 span = range.high - range.low;
-    const int shift = max(0, __clz(BINS - 1) - __clz(span));
-    each([&](const Items& items) {  // bins count down from the best key
+    const u32 extent = range.high - range.low;
+    const int shift = max(0, __clz(BINS - 1) - __clz(extent));
+    each([&](const Items& items) {  // bins count down from the best sort key
       UNROLL for (int i = 0; i < ITEMS; ++i) {
-        const u32 depth = range.high - items.keys[i];
-        count_if(depth <= span, s.bins + (depth >> shift));
+        const u32 depth = range.high - items.sort_keys[i];
+        count_if(depth <= extent, s.bins + (depth >> shift));
       }
     });
     __syncthreads();
@@ -263,12 +282,13 @@ template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) 
     own = {};
     int total = 0, above = block.running_sum(counts[0] + counts[1] + counts[2] + counts[3], total);
     UNROLL for (int i = 0; i < 4; above += counts[i++]) {
+      // The bin that holds the last wanted item: above < wanted <= above + counts[i].
       if (u32(range.wanted - 1 - above) < counts[i]) s.cut_bin = {int(4 * threadIdx.x + i), above, counts[i]};
     }
     __syncthreads();
     const int4 cut = s.cut_bin;
     const u32 skipped = u32(cut.x) << shift, high = range.high - skipped;
-    range = {high - min(span - skipped, (1u << shift) - 1), high, cut.z, range.wanted - cut.y};
+    range = {high - min(extent - skipped, (1u << shift) - 1), high, cut.z, range.wanted - cut.y};
   }
   return range;
 }
@@ -277,25 +297,25 @@ template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) 
 template <class Each> DEVICE void choose(Block& block, Each each, Candidates candidates, int k, int* out) {
   u32 best = 0;
   each([&](const Items& items) {
-    UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.keys[i]);
+    UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.sort_keys[i]);
   });
   best = __reduce_max_sync(ALL_LANES, block.of_warps(__reduce_max_sync(ALL_LANES, best)));
-  const Range cut = narrow(block, each, {key_of(candidates.threshold) + 1, best, candidates.count, k});
+  const Range cut = narrow(block, each, {sort_key(candidates.threshold) + 1, best, candidates.count, k});
 
   int found = 0, ties = 0;
   each([&](Items& items) {
     int own = 0;
     if (cut.inside > cut.wanted) {
-      UNROLL for (int i = 0; i < ITEMS; ++i) own += items.keys[i] == cut.low;
+      UNROLL for (int i = 0; i < ITEMS; ++i) own += items.sort_keys[i] == cut.low;
       int tie = block.running_sum(own, ties);
       UNROLL for (int i = 0; i < ITEMS; ++i)
-        if (items.keys[i] == cut.low && tie++ >= cut.wanted) items.keys[i] = 0;
+        if (items.sort_keys[i] == cut.low && tie++ >= cut.wanted) items.sort_keys[i] = 0;
       own = 0;
     }
-    UNROLL for (int i = 0; i < ITEMS; ++i) own += items.keys[i] >= cut.low;
+    UNROLL for (int i = 0; i < ITEMS; ++i) own += items.sort_keys[i] >= cut.low;
     int* to = block.s.picks + block.running_sum(own, found);
     UNROLL for (int i = 0; i < ITEMS; ++i)
-      if (items.keys[i] >= cut.low) *to++ = items.positions[i];
+      if (items.sort_keys[i] >= cut.low) *to++ = items.positions[i];
   });
   __syncthreads();
   UNROLL for (int i = 0; i < MAX_K; i += THREADS) {
@@ -311,7 +331,7 @@ DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out
   if (candidates.count <= CAPACITY) {
     UNROLL for (int i = 0; i < ITEMS; ++i) {
       const uint2 candidate = block.s.candidates[threadIdx.x * ITEMS + i];
-      items.keys[i] = threadIdx.x * ITEMS + i < candidates.count ? key_of(__uint_as_float(candidate.x)) : 0;
+      items.sort_keys[i] = threadIdx.x * ITEMS + i < candidates.count ? sort_key(__uint_as_float(candidate.x)) : 0;
       items.positions[i] = candidate.y;
     }
     choose(block, [&](auto visit) { visit(items); }, candidates, k, out);
@@ -322,7 +342,7 @@ DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out
       UNROLL for (int i = 0; i < ITEMS; ++i) {
         const int position = items.positions[i] = first + threadIdx.x * ITEMS + i;
         const float score = position < row.length ? row.scores[position] : NEG_INF;
-        items.keys[i] = score > NEG_INF ? key_of(score) : 0;
+        items.sort_keys[i] = score > NEG_INF ? sort_key(score) : 0;
       }
       visit(items);
     }
@@ -332,13 +352,13 @@ DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out
 
 // ---- The rows
 
-DEVICE void write_all_seen(const Sight& sight, int seen, int k, int* out) {
+DEVICE void write_all_seen(const Mask& mask, int seen, int k, int* out) {
   for (int i = threadIdx.x; i < k; i += THREADS) {
     int position = i < seen ? i : -1;
-    if (TREES && position >= sight.prefix) {
-      u64 rest = sight.ancestors;
-      for (int skip = i - sight.prefix; skip > 0; --skip) rest &= rest - 1;
-      position = sight.prefix + __ffsll(rest) - 1;
+    if (TREES && position >= mask.prefix) {
+      u64 rest = mask.ancestors;
+      for (int skip = i - mask.prefix; skip > 0; --skip) rest &= rest - 1;
+      position = mask.prefix + __ffsll(rest) - 1;
     }
     out[i] = position;
   }
@@ -351,39 +371,46 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
   const Params& p = params_of(given.params);
   const int pass = given.index;  // -1 for dense scores
   // Packed scores come from a kernel that started after the plan was whole, so the plan can be read before it ends.
-  if (pass < 0) await_predecessor();
-  admit_successor();
+  if (pass < 0) pdl_wait();
+  pdl_launch_dependents();
   const int k = p.k, first = pass > 0 ? p.tokens.pass_tokens[pass] : 0;
   const int stop = pass < 0 ? p.rows : min(int(p.rows), p.tokens.pass_tokens[pass + 1]);
-  if (pass > 0 && first + cluster_index() >= stop) return leave();
+  if (pass > 0 && first + cluster_index() >= stop) return pdl_exit();
   Block block = {s};
   reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
   if (threadIdx.x % 32 < STAGES) s.landed[threadIdx.x / 32][threadIdx.x % 32].init(1);
-  if (threadIdx.x == 0) s.counts_landed[0].init(1), s.counts_landed[1].init(1), s.lists_landed.init(1);
-  Barrier::publish();
+  if (threadIdx.x == 0) {
+    s.counts_landed[0].init(1);
+    s.counts_landed[1].init(1);
+    s.lists_landed.init(1);
+  }
+  Mbarrier::publish();
   __syncwarp();
-  if (cluster_size() > 1) cluster_arrive(), cluster_wait();
+  if (cluster_size() > 1) {
+    cluster_arrive();
+    cluster_wait();
+  }
 
   for (int index = first + cluster_index(); index < stop; index += cluster_count()) {
     Row row = {p.scores + index * p.row_stride, 0};
-    Sight sight;
+    Mask mask;
     int seen = 0;
     if (index < p.live_rows && p.tokens.slots) {
       const int token = p.first_token + index, position = p.tokens.positions[token];
       if (pass >= 0) row.scores = p.scores + i64(p.tokens.score_offsets[token]) * SCORE_TILE;
-      sight = Sight(p.tokens, token, p.cache_slots);
-      seen = sight.visible ? position + 1 : 0;
-      row.length = seen > k ? min(sight.visible, int(p.width)) : 0;
+      mask = Mask(p.tokens, token, p.cache_slots);
+      seen = mask.visible ? position + 1 : 0;
+      row.length = seen > k ? min(mask.visible, int(p.width)) : 0;
     } else if (index < p.live_rows) {
       row.length = min(p.lengths[index], int(p.width));
     }
-    await_predecessor();
+    pdl_wait();
     const int blocks = row.length > SHARED_ROW ? cluster_size() : 1;  // sharing a short row costs more than it saves
     if (cluster_rank() >= blocks) continue;
     int* out = p.out + index * p.out_stride;
     if (row.length > 0) select_row(block, row, k, blocks, out);
-    else write_all_seen(sight, seen, k, out);
+    else write_all_seen(mask, seen, k, out);
     __syncthreads();
   }
-  leave();
+  pdl_exit();
 }

@@ -25,20 +25,22 @@ template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A,
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-// ---- Order among kernels and blocks
+// ---- Programmatic dependent launch (PDL), which starts a kernel before the stream's previous one has ended
 
 // Waits until the stream's previous kernel has ended and its writes are visible.
-DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Lets the next kernel's blocks start and run up to their own await_predecessor.
-DEVICE void admit_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Lets the next kernel's blocks start and run up to their own pdl_wait.
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // For a block with no work. One still waits, because a kernel's end must imply its predecessor's.
-DEVICE void leave() {
-  admit_successor();
-  if (blockIdx.x == 0 && threadIdx.x == 0) await_predecessor();
+DEVICE void pdl_exit() {
+  pdl_launch_dependents();
+  if (blockIdx.x == 0 && threadIdx.x == 0) pdl_wait();
 }
 
-DEVICE int multiprocessors() {
+// ---- Blocks, clusters and warps
+
+DEVICE int sm_count() {
   int count;
   asm("mov.u32 %0, %%nsmid;" : "=r"(count));
   return count;
@@ -74,8 +76,8 @@ DEVICE void named_sync_across_branches(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// True in one lane of the warp. Knowing that, the compiler issues a bulk copy without a loop over the lanes.
-DEVICE bool elected() {
+// True in one lane of the warp. Knowing that, the compiler issues a TMA copy without a loop over the lanes.
+DEVICE bool elect_one() {
   int chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
@@ -102,24 +104,24 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 template <class T> DEVICE T* shared_pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
 
-struct Barrier {
+struct Mbarrier {
   u64 state;
 
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  // After init, for the copy engine and for other blocks.
+  // After init, for TMA and for other blocks.
   DEVICE static void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // Arrives once this thread's earlier copy16 calls have landed.
-  DEVICE void arrive_after_copies() {
+  // Arrives once this thread's earlier cp.async copies have landed.
+  DEVICE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  // `wait`, for what neighbours have sent.
+  // `wait`, for what other blocks have sent through DSMEM.
   DEVICE void receive(int phase) {
     asm volatile(
         "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1;"
@@ -138,11 +140,12 @@ struct Barrier {
   }
 };
 
-// Another block of the cluster. What is sent to it counts towards a barrier there, which spares both sides a fence.
-struct Neighbour {
+// Another block of the cluster, through distributed shared memory (DSMEM). What is sent to it counts towards a barrier
+// there, which spares both sides a fence.
+struct DsmemPeer {
   u32 offset, landed;
 
-  DEVICE Neighbour(int rank, Barrier& own) {
+  DEVICE DsmemPeer(int rank, Mbarrier& own) {
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(landed) : "r"(shared_address(&own)), "r"(rank));
     offset = landed - shared_address(&own);
   }
@@ -170,22 +173,23 @@ template <bool ONCE> DEVICE u64 cache_policy() {
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-DEVICE void copy16(u32 to, const void* from) {
+DEVICE void cp_async16(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-DEVICE void copy4(u32 to, const void* from) {
+DEVICE void cp_async4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
-DEVICE void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed) {
+// The tensor memory accelerator (TMA) copies for one thread, and counts the bytes towards `landed`.
+DEVICE void tma_copy(u32 to, const void* from, int bytes, Mbarrier& landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
                : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed))
                : "memory");
 }
 // A policy slows copies that hit L2, even where it is the normal one.
-DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, u64 policy) {
+DEVICE void tma_copy(u32 to, const void* from, int bytes, Mbarrier& landed, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
       :
@@ -193,7 +197,7 @@ DEVICE void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, u64 
       : "memory");
 }
 
-// The driver's description of a tensor, and of the box that one copy takes from it.
+// A TMA descriptor: the driver's description of a tensor, and of the tile that one copy takes from it.
 struct __align__(64) TensorMap {
   u8 bytes[128];
 
@@ -203,7 +207,7 @@ struct __align__(64) TensorMap {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(this) : "memory");
   }
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
-  DEVICE void copy_box(u32 to, int x, int y, int z, Barrier& landed, u64 policy) const {
+  DEVICE void tma_copy_tile(u32 to, int x, int y, int z, Mbarrier& landed, u64 policy) const {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;"
@@ -213,12 +217,14 @@ struct __align__(64) TensorMap {
   }
 };
 
-// A place in a ring of buffers. The lap is the phase of its barriers.
+// A place in a pipeline's ring of stages. A producer waits for `empty` at phase - 1, a consumer for `full` at phase.
 template <int STAGES> struct Ring {
-  int stage = 0, lap = 0;
+  int stage = 0, phase = 0;
 
   DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, ++lap;
+    if (++stage != STAGES) return;
+    stage = 0;
+    ++phase;
   }
 };
 
@@ -234,10 +240,10 @@ DEVICE void count_if(bool wanted, int* counter) {
                : "memory");
 }
 
-// Orders ordinary shared-memory accesses with those of the tensor cores and the copy engine.
+// Orders ordinary shared-memory accesses with those of the tensor cores and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The offset of a 16-byte chunk in a tile of 128-byte rows, swizzled as wgmma reads it and free of bank conflicts.
+// The offset of a 16-byte chunk among 128-byte rows, swizzled as wgmma reads it and free of bank conflicts.
 DEVICE u32 swizzled(u32 row, u32 chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
 
 // ---- Numbers
@@ -313,24 +319,24 @@ template <int FIRST, int LAST> DEVICE float lanes_sum(float x) {
 
 // ---- Matrix instructions of one warp
 
-DEVICE void load_matrices(u32 (&m)[4], u32 row) {
+DEVICE void ldmatrix(u32 (&m)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row)
                : "memory");
 }
-DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) {
+DEVICE void ldmatrix_trans(u32 (&m)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row)
                : "memory");
 }
-DEVICE void store_matrices(u32 row, const u32 (&m)[4]) {
+DEVICE void stmatrix(u32 row, const u32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]), "r"(m[1]),
                "r"(m[2]), "r"(m[3])
                : "memory");
 }
-DEVICE u32 transpose_matrix(u32 m) {
+DEVICE u32 movmatrix_trans(u32 m) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(m));
   return m;
 }
@@ -348,13 +354,13 @@ template <bool F16> DEVICE void mma(float (&d)[4], const u32 (&a)[4], const u32 
 
 // ---- Matrix instructions of a warpgroup
 
-// Describes `swizzled` rows from `address` on. An operand with N innermost has its 64-column blocks `block_bytes`
-// apart.
-DEVICE u64 describe_tile(u32 address, u32 block_bytes = 16) {
-  return u64(1 << 30 | 1024 >> 4) << 32 | (block_bytes >> 4 << 16 | (address & 0x3ffff) >> 4);
+// Describes `swizzled` rows from `address` on. An operand with N innermost has its 64-column panels `panel_bytes`
+// apart. The fields: 128-byte swizzle and 1024 bytes for 8 rows; then that distance and the address, in 16 bytes.
+DEVICE u64 wgmma_descriptor(u32 address, u32 panel_bytes = 16) {
+  return u64(1 << 30 | 1024 >> 4) << 32 | (panel_bytes >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
-DEVICE u64 advance_tile(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
-DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE u64 wgmma_advance(u64 operand, u32 bytes) { return operand >> 32 << 32 | (u32(operand) + (bytes >> 4)); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -363,6 +369,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 template <int N> DEVICE void pin(float (&d)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
+// Warp specialisation: a warpgroup takes the registers that another gives up.
 template <int REGISTERS> DEVICE void raise_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }

@@ -1,4 +1,7 @@
-// A plan's per-token facts, and the rules for reading them. portable_nsa/tokens.py defines both.
+// A plan's per-token facts, and the rules for reading them. The planner defines both. Generated constants:
+//   TABLE_PAGE  positions for each entry of the table, 1 in a slot table    TABLE_INT64  whether entries are int64
+//   SCORE_TILE  keys in a tile of the score schedule                        SLOT_FAULT   a bad slot's fault index
+//   TREES       whether drafts are trees, whose tokens see only their ancestors
 #pragma once
 #include "params.cuh"
 
@@ -15,7 +18,9 @@ DEVICE void prefetch_facts(const Tokens& t) {
   const int* arrays[] = {t.rows,        t.positions,   t.slots,      t.visible,
                          t.group_sizes, t.tile_starts, t.tile_stops, t.score_offsets};
   UNROLL for (const int* array : arrays) prefetch(array + token);
-  if (token == 0) prefetch(t.pass_starts), prefetch(t.pass_tokens);
+  if (token != 0) return;
+  prefetch(t.pass_starts);
+  prefetch(t.pass_tokens);
 }
 
 // Names the request in that row of the table to the host, as `faults.word` does.
@@ -34,15 +39,18 @@ DEVICE bool in_cache(const Tokens& tokens, const Entry* row, Entry entry, int ca
 }
 
 // The positions that one token may see. Padding sees none.
-struct Sight {
+struct Mask {
   int visible = 0, prefix = 0;
   u64 ancestors = 0;
 
-  Sight() = default;
-  DEVICE Sight(const Tokens& tokens, int token, int cache_slots) {
+  Mask() = default;
+  DEVICE Mask(const Tokens& tokens, int token, int cache_slots) {
     const int slot = tokens.slots[token], count = tokens.visible[token];
     visible = u32(slot) < u32(cache_slots) ? count : 0;
-    if (TREES) prefix = tokens.prefixes[token], ancestors = tokens.ancestors[token];
+    if (TREES) {
+      prefix = tokens.prefixes[token];
+      ancestors = tokens.ancestors[token];
+    }
   }
 
   DEVICE bool sees(int position) const {
