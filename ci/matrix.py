@@ -7,12 +7,13 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from portable_nsa import InputError, arguments
+from portable_nsa import InputError
 from portable_nsa.cli import console, files
 from portable_nsa.conformance.report import Report, Status
+from portable_nsa.inputs import arguments
 
 from . import markdown, running, table, targets, triage
-from .targets import Known, Target
+from .targets import Known, MatrixTarget
 from .triage import Finding, Kind
 
 
@@ -37,7 +38,7 @@ def _main(argv: Sequence[str] | None) -> int:
     return _show(list(reports), reports, listed, known, troubles + _missing(args.names, reports))
 
 
-def _run(chosen: Sequence[Target], folder: Path) -> tuple[dict[str, Report], list[Finding]]:
+def _run(chosen: Sequence[MatrixTarget], folder: Path) -> tuple[dict[str, Report], list[Finding]]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -51,7 +52,7 @@ def _run(chosen: Sequence[Target], folder: Path) -> tuple[dict[str, Report], lis
 
 
 def _merge(
-    paths: Iterable[Path], listed: Mapping[str, Target], required: Sequence[str]
+    paths: Iterable[Path], listed: Mapping[str, MatrixTarget], required: Sequence[str]
 ) -> tuple[dict[str, Report], list[Finding]]:
     """Each target's latest report. One that only says "not run" never displaces one from a machine that tried."""
     found, troubles = [], []
@@ -90,7 +91,7 @@ def _tried(report: Report) -> bool:
     return bool(report.error) or any(result.ran for result in report.results)
 
 
-def _name(report: Report, listed: Mapping[str, Target]) -> str:
+def _name(report: Report, listed: Mapping[str, MatrixTarget]) -> str:
     """The row for a report of plain `portable-nsa conformance`. A card that is not listed gets one of its own."""
     if report.evidence != "hardware":
         return report.evidence
@@ -107,7 +108,7 @@ def _vendor(report: Report) -> str:
 def _show(
     names: Sequence[str],
     reports: Mapping[str, Report],
-    listed: Mapping[str, Target],
+    listed: Mapping[str, MatrixTarget],
     known: Sequence[Known],
     troubles: list[Finding],
 ) -> int:

@@ -23,7 +23,7 @@ from portable_nsa.conformance import provenance
 from portable_nsa.conformance.report import Report, Result, Status
 
 from .packages import NOT_RUN
-from .targets import Target
+from .targets import MatrixTarget
 
 ROOT = Path(__file__).resolve().parents[1]
 _GRACE_SECONDS = 15
@@ -38,7 +38,7 @@ class Broken(Exception):
     """A command gave no verdict."""
 
 
-def run(target: Target) -> Report:
+def run(target: MatrixTarget) -> Report:
     """A command that cannot run here gets one result, "not run", under the target's own name."""
     environment = common.environment(torch.device("cpu"))
     report = Report(target.evidence, environment, provenance.commit(), provenance.now(), target=target.name)
@@ -55,7 +55,7 @@ def run(target: Target) -> Report:
     return report
 
 
-def _device(target: Target) -> str:
+def _device(target: MatrixTarget) -> str:
     for module in target.modules:
         if importlib.util.find_spec(module) is None:
             raise Absent(f"{module} is not installed")
@@ -68,7 +68,7 @@ def _device(target: Target) -> str:
     raise Absent(f"no {target.card} here")
 
 
-def _run_command(target: Target, command: str, device: str, deadline: float, report: Report) -> None:
+def _run_command(target: MatrixTarget, command: str, device: str, deadline: float, report: Report) -> None:
     with tempfile.TemporaryDirectory() as folder:
         written = Path(folder, "report")
         words = [re.sub("{json}|{junit}", lambda _: str(written), word) for word in shlex.split(command)]
@@ -92,7 +92,7 @@ def _run_command(target: Target, command: str, device: str, deadline: float, rep
         raise Broken(f"`{command}` {ending}: {error or last_line}")
 
 
-def _execute(target: Target, words: list[str], deadline: float) -> tuple[int | None, str]:
+def _execute(target: MatrixTarget, words: list[str], deadline: float) -> tuple[int | None, str]:
     """The exit status, or None past the deadline, and the last line of output."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     process = subprocess.Popen(

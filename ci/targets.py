@@ -17,7 +17,7 @@ _Entry = TypeVar("_Entry")
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class MatrixTarget:
     name: str
     vendor: str
     evidence: str = "hardware"
@@ -47,7 +47,7 @@ class Known:
         return all(value == pattern or fnmatchcase(value, pattern) for value, pattern in pairs)
 
 
-def load(path: Path) -> tuple[dict[str, Target], list[Known]]:
+def load(path: Path) -> tuple[dict[str, MatrixTarget], list[Known]]:
     try:
         record = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -55,7 +55,7 @@ def load(path: Path) -> tuple[dict[str, Target], list[Known]]:
     if stray := set(record) - {"targets", "known"}:
         raise InputError(f"{path}: expected [targets.NAME] and [[known]], got [{stray.pop()}]")
     targets = {
-        name: _entry(Target, f"{path}: targets.{name}", {"name": name, **fields})
+        name: _entry(MatrixTarget, f"{path}: targets.{name}", {"name": name, **fields})
         for name, fields in record.get("targets", {}).items()
     }
     for target in targets.values():

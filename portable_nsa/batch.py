@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from . import arguments, split
-from .arguments import Integers
 from .cache import MAX_PAGE_SIZE
 from .errors import CapacityError, InputError
+from .inputs import arguments, split
+from .inputs.arguments import Integers
 
 MAX_TREE_NODES = 64
 

@@ -6,38 +6,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import arguments, commits, overlaps, target
 from .config import Config
+from .contract.formats import FP8_FLAVOURS, INDEX_FORMATS, LATENT_FORMATS, IndexFormat, LatentFormat, Layout
+from .devices import target
 from .errors import CapacityError, InputError
+from .inputs import arguments, commits, overlaps
 
-LATENT_FORMATS = ("plain", "fp8", "fp8_raw")
-INDEX_FORMATS = ("plain", "fp8", "fp8_preshuffled")
-FP8_FLAVOURS = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 MAX_PAGE_SIZE = 256
 MAX_SLOTS = 2**31 - 1
-SCALE_TILE = 128  # latent values that share one scale
-SHUFFLE_TILE = 16  # keys, and values of a key, in one preshuffled tile
 
 
-class Layout(NamedTuple):
-    """All that a kernel's support can depend on. A format is None where the cache lacks that tensor."""
+class Placement(NamedTuple):
+    """How a cache's tensors lie in memory, as far as a kernel's support can depend on it."""
 
-    page_size: int
-    latent_format: str | None
-    index_format: str | None
-    dtype: torch.dtype | None  # None: wrapped fp8 bytes, which serve inputs of any dtype
-    hadamard: bool
-    fp8: torch.dtype
     latent_alignment: int  # bytes, up to 16, that divide the address of every latent row
     index_alignment: int  # the same for every index page, and every plain index row
-    latent_contiguous: bool = True
-    far: tuple[str, ...] = ()  # of "latent" and "index", those that reach past a signed 32-bit offset
+    latent_contiguous: bool
+    far: tuple[str, ...]  # of "latent" and "index", those that reach past a signed 32-bit offset
 
 
 class Cache(arguments.Fixed):
     """One layer's latent rows and index keys, made by `allocate` or `wrap`. A slot is `page * page_size + offset`.
 
-    docs/cache.md fixes the bytes of each format.
+    Kernels use the views `latent_pages` and `index_pages`: [pages, page_size, width] of plain values or of bytes, or
+    for fp8 index keys [pages, bytes].
     """
 
     def __init__(
@@ -55,14 +47,14 @@ class Cache(arguments.Fixed):
     ) -> None:
         page_size = _check_formats(config, page_size, latent_format, index_format, hadamard)
         self.config, self.page_size, self.latent, self.index = config, page_size, latent, index
-        # Kernels use these views: [pages, page_size, row] of bytes or plain values; fp8 index pages are [pages, bytes].
-        self._latent = None if latent is None else _latent_pages(config, latent, page_size, latent_format)
-        self._index = None if index is None else _index_pages(config, index, page_size, index_format)
-        views = [view for view in (self._latent, self._index) if view is not None]
+        rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
+        self.latent_pages = None if latent is None else _latent_pages(config, latent, page_size, rows)
+        self.index_pages = None if index is None else _index_pages(config, index, page_size, keys)
+        views = [view for view in (self.latent_pages, self.index_pages) if view is not None]
         if not views:
             raise InputError("latent, index: expected at least one tensor, got None for both")
-        _check_distinct("latent", self._latent)
-        _check_distinct("index", self._index)
+        _check_distinct("latent", self.latent_pages)
+        _check_distinct("index", self.index_pages)
         if views[0].device != views[-1].device:
             raise InputError(f"index: expected a tensor on {views[0].device}, like latent, got {views[-1].device}")
         if len(views) == 2 and overlaps.between(*views):
@@ -75,23 +67,31 @@ class Cache(arguments.Fixed):
         plain = [view.dtype for view in views if view.dtype != torch.uint8]
         if len(set(plain)) > 1:
             raise InputError(f"index: expected {plain[0]}, like latent, got {plain[1]}")
-        self._layout = Layout(
+        self.layout = Layout(
             page_size,
             None if latent is None else latent_format,
             None if index is None else index_format,
             plain[0] if plain else dtype,
-            hadamard and index_format != "plain",
             _flavour(fp8, latent, index, self.device),
-            _alignment(self._latent),
-            _alignment(self._index),
-            self._latent is None or self._latent.is_contiguous(),
-            tuple(name for name, pages in (("latent", self._latent), ("index", self._index)) if _is_far(pages)),
+            hadamard and keys.fp8,
         )
-        self._form = arguments.form(config, self.device, self._layout, self.num_slots, *map(Tensor.stride, views))
+        self.placement = Placement(
+            _alignment(self.latent_pages),
+            _alignment(self.index_pages),
+            self.latent_pages is None or self.latent_pages.is_contiguous(),
+            tuple(
+                name for name, pages in (("latent", self.latent_pages), ("index", self.index_pages)) if _is_far(pages)
+            ),
+        )
+        apart = views[-1].data_ptr() - views[0].data_ptr() if overlaps.share_storage(views[0], views[-1]) else None
+        self._storages = {view.untyped_storage(): (1 + at, view.data_ptr()) for at, view in enumerate(views)}
+        self._signature = arguments.interned(
+            config, self.device, self.layout, self.placement, self.num_slots, *map(Tensor.stride, views), apart
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, since pickle would part the kernels' views from `latent` and `index`."""
-        layout = self._layout
+        layout = self.layout
         state = {name: getattr(self, name) for name in ("config", "latent", "index", "page_size")}
         state.update(latent_format=layout.latent_format or "plain", index_format=layout.index_format or "plain")
         return state | {"hadamard": layout.hadamard, "fp8": layout.fp8, "dtype": layout.dtype}
@@ -100,7 +100,7 @@ class Cache(arguments.Fixed):
         Cache.__init__(self, **state)
 
     def __repr__(self) -> str:
-        layout = self._layout
+        layout = self.layout
         return (
             f"Cache(num_slots={self.num_slots}, page_size={self.page_size}, latent_format={layout.latent_format!r}, "
             f"index_format={layout.index_format!r}, hadamard={layout.hadamard}, device='{self.device}')"
@@ -126,12 +126,12 @@ class Cache(arguments.Fixed):
         arguments.one_of("dtype", dtype, arguments.FLOAT_DTYPES)
         device = arguments.resolve_device(device)
         fp8 = _flavour(fp8, None, None, device)
-        latent_dtype = {"plain": dtype, "fp8": torch.uint8, "fp8_raw": fp8}[latent_format]
-        latent = torch.zeros(pages, page_size, _latent_width(config, latent_format), dtype=latent_dtype, device=device)
-        if index_format == "plain":
-            index = torch.zeros(pages, page_size, config.index_dim, dtype=dtype, device=device)
-        else:
-            index = torch.zeros(pages, page_size * (config.index_dim + 4), dtype=torch.uint8, device=device)
+        rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
+        latent = torch.zeros(pages, page_size, rows.width(config), dtype=rows.dtype(dtype, fp8), device=device)
+        index = torch.zeros(
+            pages, page_size, keys.width(config), dtype=torch.uint8 if keys.fp8 else dtype, device=device
+        )
+        index = index.flatten(1) if keys.fp8 else index
         return cls(
             config,
             latent,
@@ -191,7 +191,7 @@ class Cache(arguments.Fixed):
 
     def _check_unmoved(self) -> None:
         """`set_`, or assigning `.data`, would part a tensor from the view that the kernels use."""
-        for name, tensor, view in (("latent", self.latent, self._latent), ("index", self.index, self._index)):
+        for name, tensor, view in (("latent", self.latent, self.latent_pages), ("index", self.index, self.index_pages)):
             if tensor is not None and view is not None and not 0 != tensor.data_ptr() == view.data_ptr():
                 raise InputError(f"cache: its {name} tensor has been freed or given other memory. Wrap it again")
 
@@ -202,21 +202,13 @@ class Cache(arguments.Fixed):
 
     def _fields(self) -> list[Tensor]:
         """Every stored field, as a view indexed `[page, offset // n, offset % n]`, n being its third size."""
-        return ([] if self._latent is None else [self._latent.unsqueeze(1)]) + self._index_fields()
+        return ([] if self.latent_pages is None else [self.latent_pages.unsqueeze(1)]) + self._index_fields()
 
     def _index_fields(self) -> list[Tensor]:
         """Plain keys, or the bytes of fp8 keys and of their scales, indexed as in `_fields`."""
-        if self._index is None:
+        if self.index_pages is None or self.layout.index_format is None:
             return []
-        if self._layout.index_format == "plain":
-            return [self._index.unsqueeze(1)]
-        size, dim, tile = self.page_size, self.config.index_dim, SHUFFLE_TILE
-        keys, scales = self._index.split([size * dim, size * 4], dim=1)
-        if self._layout.index_format == "fp8":
-            keys = keys.unflatten(1, (1, size, dim))
-        else:
-            keys = keys.unflatten(1, (size // tile, dim // tile, tile, tile)).transpose(2, 3)
-        return [keys, scales.unflatten(1, (1, size, 4))]
+        return INDEX_FORMATS[self.layout.index_format].fields(self.config, self.index_pages, self.page_size)
 
 
 def _settle_moves(src: Tensor, dst: Tensor, num_slots: int) -> tuple[Tensor, Tensor]:
@@ -234,58 +226,37 @@ def _check_formats(config: Config, page_size: int, latent_format: str, index_for
     arguments.one_of("latent_format", latent_format, LATENT_FORMATS)
     arguments.one_of("index_format", index_format, INDEX_FORMATS)
     arguments.one_of("hadamard", hadamard, (True, False))
-    dim = config.index_dim
-    if latent_format == "fp8" and (config.latent_dim % SCALE_TILE or config.rope_dim % 2):
-        raise InputError(
-            f"latent_format: 'fp8' needs a latent_dim divisible by {SCALE_TILE} and an even rope_dim, "
-            f"got {config.latent_dim} and {config.rope_dim}"
-        )
-    if index_format != "plain" and dim % 4:
-        raise InputError(f"index_format: '{index_format}' needs an index_dim divisible by 4, got {dim}")
-    if index_format != "plain" and hadamard and dim.bit_count() != 1:
-        raise InputError(f"hadamard: needs an index_dim that is a power of two, got {dim}")
-    if index_format == "fp8_preshuffled" and (page_size % SHUFFLE_TILE or dim % SHUFFLE_TILE):
-        raise InputError(
-            f"index_format: 'fp8_preshuffled' needs a page_size and an index_dim divisible by {SHUFFLE_TILE}, "
-            f"got {page_size} and {dim}"
-        )
+    LATENT_FORMATS[latent_format].check(config)
+    INDEX_FORMATS[index_format].check(config, page_size, hadamard)
     return page_size
 
 
-def _latent_width(config: Config, latent_format: str) -> int:
-    if latent_format == "fp8":
-        return config.latent_dim + 4 * (config.latent_dim // SCALE_TILE) + 2 * config.rope_dim
-    return config.latent_dim + config.rope_dim
+def _latent_pages(config: Config, latent: Tensor, page_size: int, rows: LatentFormat) -> Tensor:
+    pages = _rows_as_pages("latent", _values("latent", latent, rows), page_size, rows.width(config), rows.name)
+    return _with_aligned_scales("latent", pages) if rows.scale_tile else pages
 
 
-def _latent_pages(config: Config, latent: Tensor, page_size: int, latent_format: str) -> Tensor:
-    values = _values("latent", latent, latent_format)
-    pages = _rows_as_pages("latent", values, page_size, _latent_width(config, latent_format), latent_format)
-    return _with_aligned_scales("latent", pages) if latent_format == "fp8" else pages
-
-
-def _index_pages(config: Config, index: Tensor, page_size: int, index_format: str) -> Tensor:
-    values = _values("index", index, index_format)
-    if index_format == "plain":
-        return _rows_as_pages("index", values, page_size, config.index_dim, index_format)
-    page_bytes = page_size * (config.index_dim + 4)
+def _index_pages(config: Config, index: Tensor, page_size: int, keys: IndexFormat) -> Tensor:
+    values, page_bytes = _values("index", index, keys), page_size * keys.width(config)
+    if not keys.fp8:
+        return _rows_as_pages("index", values, page_size, keys.width(config), keys.name)
     if values.dim() < 2 or math.prod(values.shape[1:]) != page_bytes or not values[:1].is_contiguous():
         raise InputError(
-            f"index: expected [pages, {page_bytes}] with contiguous pages for format '{index_format}' and "
+            f"index: expected [pages, {page_bytes}] with contiguous pages for format '{keys.name}' and "
             f"page_size {page_size}, got {arguments.describe(index)} with strides {list(index.stride())}"
         )
     return _with_aligned_scales("index", values.view(values.shape[0], page_bytes))
 
 
-def _values(name: str, tensor: Tensor, format_name: str) -> Tensor:
+def _values(name: str, tensor: Tensor, stored: LatentFormat | IndexFormat) -> Tensor:
     """Plain values as they are, and fp8 as bytes."""
-    dtypes = arguments.FLOAT_DTYPES if format_name == "plain" else (torch.uint8, *FP8_FLAVOURS)
+    dtypes = (torch.uint8, *FP8_FLAVOURS) if stored.fp8 else arguments.FLOAT_DTYPES
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
         raise InputError(
-            f"{name}: expected {' or '.join(map(str, dtypes))} for format '{format_name}', "
+            f"{name}: expected {' or '.join(map(str, dtypes))} for format '{stored.name}', "
             f"got {arguments.describe(tensor)}"
         )
-    return tensor.detach() if format_name == "plain" else tensor.view(torch.uint8)
+    return tensor.view(torch.uint8) if stored.fp8 else tensor.detach()
 
 
 def _rows_as_pages(name: str, values: Tensor, page_size: int, width: int, format_name: str) -> Tensor:

@@ -5,8 +5,8 @@ import math
 import numbers
 from typing import Any
 
-from . import arguments, pretrained
 from .errors import InputError
+from .inputs import arguments, pretrained
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "deepseek-v3.2": {"heads": 128, "index_heads": 64, "scale": 0.1352338},

@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .cache import Cache, Layout
+from .cache import Cache, Placement
 from .config import Config
-from .target import Target
-from .tokens import Shape, Tokens
+from .contract.formats import Layout
+from .contract.schedule import PlanLimits
+from .contract.tokens import Tokens
+from .devices.target import Target
 
 OPERATIONS = ("plan", "store", "score", "topk", "attend", "accept", "commit")
+_USE_LATENT, _USE_INDEX = ("store", "attend", "commit"), ("store", "score", "commit")
 
 
-class PlanCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class PlanCall:
     """Writes every array of `tokens` from a batch. Integer inputs are int32 or int64 with any strides."""
 
     tokens: Tokens
@@ -33,7 +37,8 @@ class PlanCall(NamedTuple):
     ends_early: bool  # if not, tokens past num_tokens raise Fault.NEW_LENS
 
 
-class StoreCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class StoreCall:
     """Writes the rows of the live tokens below `limit`. A slot past the cache raises `Fault.SLOT`."""
 
     tokens: Tokens
@@ -44,7 +49,8 @@ class StoreCall(NamedTuple):
     index_k: Tensor | None  # [rows, index_dim]
 
 
-class TopkCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class TopkCall:
     """Writes each row's best positions to `out`, ascending, then -1.
 
     Higher scores come first, then lower positions; -0.0 equals 0.0. NaN and -inf are never picked. Row `i` of `out`
@@ -64,7 +70,8 @@ class TopkCall(NamedTuple):
     pass_index: int | None = None
 
 
-class ScoreCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class ScoreCall:
     """Scores the live tokens that see more than topk positions, with -inf for a position that is hidden.
 
     The kernel quantises the queries as the cache's keys were. It is a generator: it yields a `dense` or a `packed`
@@ -80,23 +87,27 @@ class ScoreCall(NamedTuple):
     @property
     def num_tokens(self) -> int:
         """The rows that can be live."""
-        return min(self.out.shape[0], self.tokens.shape.max_tokens)
+        return min(self.out.shape[0], self.tokens.limits.max_tokens)
 
     @property
     def passes(self) -> int:
         """Those of the plan's schedule that can hold a row of `out`."""
-        return self.tokens.shape.passes(self.out.shape[0])
+        return self.tokens.limits.passes(self.out.shape[0])
 
     def dense(self, scores: Tensor, first: int) -> TopkCall:
         """For `scores` of shape [n, width], which belong to the tokens from `first` on."""
         rows = slice(first, first + scores.shape[0])
-        return TopkCall(scores, self.tokens.visible[rows], self.out[rows], self.tokens, self.cache.num_slots, first)
+        return self._picking(scores=scores, lengths=self.tokens.visible[rows], out=self.out[rows], first_token=first)
 
     def packed(self, scratch: Tensor, pass_index: int) -> TopkCall:
-        return TopkCall(scratch, self.tokens.visible, self.out, self.tokens, self.cache.num_slots, 0, pass_index)
+        return self._picking(scores=scratch, lengths=self.tokens.visible, out=self.out, pass_index=pass_index)
+
+    def _picking(self, **fields: Any) -> TopkCall:
+        return TopkCall(tokens=self.tokens, cache_slots=self.cache.num_slots, **fields)
 
 
-class AttendCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class AttendCall:
     """Attends each live token below `limit` to the picks that it sees. Other rows get 0, and an lse of -inf."""
 
     tokens: Tokens
@@ -112,7 +123,8 @@ class AttendCall(NamedTuple):
     batch_invariant: bool
 
 
-class AcceptCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class AcceptCall:
     """Walks each request's drafts and writes `tokens`, `counts` and `path`, by the rules of docs/speculation.md.
 
     Integer tensors are int32 or int64. All but `logits` and `draft_probs` are contiguous; those have contiguous rows of
@@ -136,7 +148,8 @@ class AcceptCall(NamedTuple):
     plan: Tokens | None = None  # where a row without a distribution raises Fault.LOGITS
 
 
-class CommitCall(NamedTuple):
+@dataclasses.dataclass(kw_only=True, slots=True)
+class CommitCall:
     """Copies the rows of token `b * D + path[b, i]` to the slot of token `b * D + i`.
 
     It goes in order of i. An entry outside `i + 1 .. D - 1` is skipped, as is one whose tokens are not both live.
@@ -157,6 +170,10 @@ class Relaunch(NamedTuple):
     launch: Callable[..., None]
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class Problem(NamedTuple):
     """What a kernel's support can depend on. It holds no tensor, so the choice is made once and remembered.
 
@@ -165,7 +182,7 @@ class Problem(NamedTuple):
 
     target: Target
     config: Config | None = None
-    plan: Shape | None = None
+    plan: PlanLimits | None = None
     cache: Layout | None = None
     dtype: torch.dtype | None = None  # of the float inputs
     batch_invariant: bool = False
@@ -173,14 +190,7 @@ class Problem(NamedTuple):
     packed: bool = False  # topk: whether the scores are packed by the plan's schedule
     sink: bool = False
     lse: bool = False
-
-
-def _no_objections(problem: Problem) -> list[str]:
-    return []
-
-
-def _always(problem: Problem) -> bool:
-    return True
+    placement: Placement | None = None  # with `cache`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,11 +198,25 @@ class Kernel:
     """One provider's way of doing one operation."""
 
     run: Callable[[Any], Any]
-    objections: Callable[[Problem], list[str]] = _no_objections
-    preferred: Callable[[Problem], bool] = _always  # if not, it serves only where no preferred kernel does
+    objections: Callable[[Problem], list[str]] = lambda problem: []
+    preferred: Callable[[Problem], bool] = lambda problem: True  # if not, it serves only when named
     packs: bool = False  # score: whether it yields packed scores
     rounds_queries: bool = False  # attend: whether it computes in fp8, for which docs/hardware.md gives a tolerance
     select: Callable[[ScoreCall], object] | None = None  # score, topk: runs in place of both, if both have this one
+    # What it reads and writes. A format that the library gains is refused until a kernel lists it.
+    latent_formats: tuple[str, ...] = ("plain", "fp8", "fp8_raw")
+    index_formats: tuple[str, ...] = ("plain", "fp8", "fp8_preshuffled")
+
+    def refusals(self, operation: str, problem: Problem) -> list[str]:
+        """Why it cannot serve: a format that it does not list, or else its own objections."""
+        found = []
+        for what, stored, listed, operations in (
+            ("latent rows", problem.cache and problem.cache.latent_format, self.latent_formats, _USE_LATENT),
+            ("index keys", problem.cache and problem.cache.index_format, self.index_formats, _USE_INDEX),
+        ):
+            if stored and operation in operations and stored not in listed:
+                found.append(f"takes {' or '.join(map(repr, listed))} {what}, not '{stored}'")
+        return found or self.objections(problem)
 
 
 # A provider is a module with `load(target) -> Kernels`. Whatever `load` or the import raises is why it is unusable.

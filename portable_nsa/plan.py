@@ -1,28 +1,22 @@
 """The one planner: it turns any batch into per-token facts, in place."""
 
-import contextlib
+from collections.abc import Callable
 from itertools import accumulate
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from . import arguments, commits, dispatch, overlaps
 from .batch import Batch
+from .contract.faults import MAX_POSITIONS, FaultRecord
+from .contract.schedule import NO_TOKEN, PlanLimits, Schedule, tiles_in_row
+from .contract.tokens import Tokens
+from .devices.target import capturing, current
 from .errors import CapacityError, InputError
-from .faults import MAX_POSITIONS, FaultRecord, capturing
-from .ops import PlanCall, Problem
-from .tokens import NO_TOKEN, Schedule, Shape, Tokens, tiles_in_row
+from .inputs import arguments, commits, overlaps
+from .ops import Kernel, PlanCall, Problem
 
 _Input = TypeVar("_Input", bound=Tensor | int | None)
-_ALREADY_CURRENT = contextlib.nullcontext()
-
-
-def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Makes `device` the one that kernels launch on."""
-    if device.type != "cuda" or torch.cuda.current_device() == device.index:
-        return _ALREADY_CURRENT
-    return torch.cuda.device(device)
 
 
 class Plan:
@@ -35,7 +29,7 @@ class Plan:
         self,
         batch: Batch,
         problem: Problem,
-        choices: tuple[str, ...],
+        choose: Callable[[str, Problem], Kernel],
         max_requests: int,
         max_tokens: int,
         workspace_bytes: int,
@@ -54,19 +48,19 @@ class Plan:
             )
         limits = max_requests, max_tokens
         schedule = Schedule.fit(problem.config, capacity, *limits, workspace_bytes, problem.batch_invariant)
-        shape = Shape(
+        shape = PlanLimits(
             *limits, batch._page_size, capacity, table.dtype, trees, problem.config.topk, workspace_bytes, schedule
         )
         self._problem = problem._replace(plan=shape)
-        self._kernel = dispatch.choose("plan", choices, self._problem)[1]
+        self._kernel = choose("plan", self._problem)
         self._tokens, self._device = Tokens.allocate(shape, table.detach(), record), table.device
-        self._form = arguments.form(self._problem, self._device)
+        self._signature = arguments.interned(self._problem, self._device)
         self._table, self._table_address = table, table.data_ptr()
         self._captured: set[Batch] = set()  # a graph that plans one reads its tensors at each replay
         self.update(batch)
 
     def __repr__(self) -> str:
-        shape = self._tokens.shape
+        shape = self._tokens.limits
         return f"Plan({self._batch}, max_requests={shape.max_requests}, max_tokens={shape.max_tokens})"
 
     @property
@@ -90,14 +84,14 @@ class Plan:
         with current(self._device):
             self._tokens.record.raise_reported()
             call = PlanCall(
-                self._tokens,
-                self._upload("prefix_lens", batch._prefix_lens),
-                self._upload("new_lens", batch._new_lens),
-                self._upload("rows", batch._rows),
-                batch._parents,
-                batch._skipped,
-                batch.num_tokens,
-                batch._ends_early,
+                tokens=self._tokens,
+                prefix_lens=self._upload("prefix_lens", batch._prefix_lens),
+                new_lens=self._upload("new_lens", batch._new_lens),
+                rows=self._upload("rows", batch._rows),
+                parents=batch._parents,
+                skipped=batch._skipped,
+                num_tokens=batch.num_tokens,
+                ends_early=batch._ends_early,
             )
             self._kernel.run(call)
             if capturing(self._device):
@@ -126,7 +120,7 @@ class Plan:
             raise InputError("table: it has moved to other memory since the plan was made. Make a new plan")
 
     def _check_fixed(self, batch: Batch) -> None:
-        shape = self._tokens.shape
+        shape = self._tokens.limits
         self._check_table_unmoved()
         batch._check_sizes()
         if _memory(batch._table) != _memory(self._tokens.table):
@@ -166,11 +160,11 @@ class Plan:
                 raise error(f"rows: request {request} uses row {rows[request]}, but the table has {table_rows} rows")
             if prefixes[request] + reach > needed:
                 longest, needed = request, prefixes[request] + reach
-        if needed > self._tokens.shape.capacity:
+        if needed > self._tokens.limits.capacity:
             raise CapacityError(self._too_long(f"request {longest}", needed))
 
     def _too_long(self, who: str, needed: int) -> str:
-        shape = self._tokens.shape
+        shape = self._tokens.limits
         if needed > MAX_POSITIONS:
             return f"prefix_lens: {who} needs {needed} positions, but the library's limit is {MAX_POSITIONS}"
         return (

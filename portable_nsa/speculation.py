@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import arguments, commits, dispatch, target
-from .arguments import Integers
 from .batch import tree_parents
+from .devices import target
+from .devices.target import capturing, current
 from .errors import InputError
-from .faults import capturing
+from .inputs import arguments, commits
+from .inputs.arguments import Integers
 from .ops import AcceptCall, Problem
-from .plan import Plan, current
+from .plan import Plan
+from .runtime import dispatch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -102,9 +104,22 @@ def accept(
             tokens, path, counts = verdict.split_with_sizes([requests * nodes, requests * nodes, requests])
             result = Accepted(tokens.view(requests, nodes), counts, path.view(requests, nodes))
         if requests:
-            sampling = temperature, top_k, top_p, probs, coins
-            inputs = drafts, _with_whole_rows(logits), tree, slots, *sampling, stops, max_new
-            kernel.run(AcceptCall(*inputs, *result, None if plan is None else plan._tokens))
+            call = AcceptCall(
+                drafts=drafts,
+                logits=_with_whole_rows(logits),
+                parents=tree,
+                slots=slots,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                draft_probs=probs,
+                uniforms=coins,
+                stop_tokens=stops,
+                max_new=max_new,
+                plan=None if plan is None else plan._tokens,
+                **result._asdict(),
+            )
+            kernel.run(call)
             if group is not None:
                 torch.distributed.broadcast(verdict, group=group, group_src=0)
         if tree is not None and not capturing(device):
@@ -138,8 +153,8 @@ def _structure(plan: Plan | None, parents: Integers | None, logits: Tensor) -> t
         raise InputError(f"plan: expected a verify batch of {nodes} tokens a request, like draft_tokens, got {got}")
     if batch.num_tokens > requests * nodes:
         raise InputError(f"draft_tokens: expected the plan's {batch.num_requests} requests, got {requests}")
-    batch._refuse_whole_step("draft_tokens", requests * nodes, tokens.shape.max_tokens)
-    return tokens.parents if tokens.shape.trees else None, tokens.slots
+    batch._refuse_whole_step("draft_tokens", requests * nodes, tokens.limits.max_tokens)
+    return tokens.parents if tokens.limits.trees else None, tokens.slots
 
 
 def _draft_probs(draft_probs: Tensor, tree: Tensor | None, logits: Tensor) -> Tensor | None:

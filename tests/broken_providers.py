@@ -2,10 +2,10 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 import signal
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,7 +21,7 @@ from portable_nsa.reference.plan import plan
 from portable_nsa.reference.score import score
 from portable_nsa.reference.store import store
 from portable_nsa.reference.topk import topk
-from portable_nsa.selfcheck import rounded_to_fp8
+from portable_nsa.runtime.selfcheck import rounded_to_fp8
 
 BROKEN = {}
 
@@ -39,22 +39,22 @@ def broken(operation):
 
 
 def with_tokens(call, **changes):
-    return call._replace(tokens=dataclasses.replace(call.tokens, **changes))
+    return replace(call, tokens=replace(call.tokens, **changes))
 
 
 def with_layout(call, **changes):
     cache = copy.copy(call.cache)
-    cache._layout = cache._layout._replace(**changes)
-    return call._replace(cache=cache)
+    vars(cache)["layout"] = cache.layout._replace(**changes)
+    return replace(call, cache=cache)
 
 
 def as_chain(call):
-    return with_tokens(call, shape=call.tokens.shape._replace(trees=False))
+    return with_tokens(call, limits=call.tokens.limits._replace(trees=False))
 
 
 def flipped_flavour(call):
     other = {torch.float8_e4m3fn: torch.float8_e4m3fnuz, torch.float8_e4m3fnuz: torch.float8_e4m3fn}
-    return with_layout(call, fp8=other[call.cache._layout.fp8])
+    return with_layout(call, fp8=other[call.cache.layout.fp8])
 
 
 @broken("plan")
@@ -66,7 +66,7 @@ def stale_padding(call):
 
 @broken("plan")
 def negative_prefix_is_zero(call):
-    plan(call._replace(prefix_lens=call.prefix_lens.clamp(min=0)))
+    plan(replace(call, prefix_lens=call.prefix_lens.clamp(min=0)))
 
 
 @broken("plan")
@@ -104,7 +104,7 @@ def keys_not_rotated(call):
 
 @broken("store")
 def keys_not_preshuffled(call):
-    store(with_layout(call, index_format="fp8") if call.cache._layout.index_format == "fp8_preshuffled" else call)
+    store(with_layout(call, index_format="fp8") if call.cache.layout.index_format == "fp8_preshuffled" else call)
 
 
 @broken("store")
@@ -118,7 +118,7 @@ def cast_does_not_saturate(call):
 
 @broken("score")
 def ignores_workspace(call):
-    return score(with_tokens(call, shape=call.tokens.shape._replace(workspace_bytes=1 << 40)))
+    return score(with_tokens(call, limits=call.tokens.limits._replace(workspace_bytes=1 << 40)))
 
 
 @broken("score")
@@ -140,7 +140,7 @@ def queries_not_rotated(call):
 @broken("score")
 def scores_in_fp16(call):
     for each in score(call):
-        yield each._replace(scores=each.scores.half().float())
+        yield replace(each, scores=each.scores.half().float())
 
 
 @broken("score")
@@ -150,10 +150,10 @@ def siblings_are_selected(call):
 
 @broken("score")
 def page_offset_in_32_bits(call):
-    pages = 2**31 // call.cache._index.stride(0) // call.cache._index.element_size()
-    wraps = pages * call.cache.page_size // call.tokens.shape.page_size
+    pages = 2**31 // call.cache.index_pages.stride(0) // call.cache.index_pages.element_size()
+    wraps = pages * call.cache.page_size // call.tokens.limits.page_size
     table = call.tokens.table
-    inside = (table >= 0) & (table < call.cache.num_slots // call.tokens.shape.page_size)
+    inside = (table >= 0) & (table < call.cache.num_slots // call.tokens.limits.page_size)
     yield from score(with_tokens(call, table=torch.where(inside, table % wraps, table)))
 
 
@@ -164,7 +164,7 @@ def ties_go_to_the_last(call):
     width = call.scores.shape[1]
     beyond = torch.arange(width, device=call.out.device) >= call.lengths[:, None]
     backwards = call.scores.masked_fill(beyond, -torch.inf).flip(1)
-    topk(call._replace(scores=backwards, lengths=torch.full_like(call.lengths, width)))
+    topk(replace(call, scores=backwards, lengths=torch.full_like(call.lengths, width)))
     call.out.copy_(torch.where(call.out < 0, -1, width - 1 - call.out))
 
 
@@ -177,23 +177,23 @@ def unstable_order(call):
 
 @broken("topk")
 def ignores_low_bits(call):
-    topk(call._replace(scores=(call.scores.view(torch.int32) & ~3).view(torch.float32)))
+    topk(replace(call, scores=(call.scores.view(torch.int32) & ~3).view(torch.float32)))
 
 
 @broken("topk")
 def nan_wins(call):
-    topk(call._replace(scores=call.scores.masked_fill(call.scores.isnan(), torch.inf)))
+    topk(replace(call, scores=call.scores.masked_fill(call.scores.isnan(), torch.inf)))
 
 
 @broken("topk")
 def minus_zero_loses(call):
-    topk(call._replace(scores=call.scores.masked_fill(call.scores.view(torch.int32) == -(2**31), -1e-38)))
+    topk(replace(call, scores=call.scores.masked_fill(call.scores.view(torch.int32) == -(2**31), -1e-38)))
 
 
 @broken("topk")
 def tail_not_written(call):
     picks = call.out.clone()
-    topk(call._replace(out=picks))
+    topk(replace(call, out=picks))
     call.out.copy_(torch.where(picks < 0, call.out, picks))
 
 
@@ -217,7 +217,7 @@ def causal_off_by_one(call):
 @broken("attend")
 def drops_last_block(call):
     whole = call.picks.shape[1] // 64 * 64
-    attend(call._replace(picks=call.picks[:, : whole or None]))
+    attend(replace(call, picks=call.picks[:, : whole or None]))
 
 
 @broken("attend")
@@ -228,7 +228,7 @@ def clamps_picks_in_place(call):
 
 @broken("attend")
 def minus_one_is_position_0(call):
-    attend(call._replace(picks=call.picks.clamp(min=0)))
+    attend(replace(call, picks=call.picks.clamp(min=0)))
 
 
 @broken("attend")
@@ -238,13 +238,13 @@ def reads_wrong_flavour(call):
 
 @broken("attend")
 def scale_from_width(call):
-    attend(call._replace(scale=576**-0.5))
+    attend(replace(call, scale=576**-0.5))
 
 
 @broken("attend")
 def queries_in_fp8(call):
     codes, scales = formats.quantise(call.q_nope, torch.float8_e4m3fn)
-    attend(call._replace(q_nope=formats.widen(codes, torch.float8_e4m3fn) * scales[..., None]))
+    attend(replace(call, q_nope=formats.widen(codes, torch.float8_e4m3fn) * scales[..., None]))
 
 
 @broken("attend")
@@ -268,12 +268,12 @@ def lse_in_base_2(call):
 
 @broken("attend")
 def sink_ignored(call):
-    attend(call._replace(sink=None))
+    attend(replace(call, sink=None))
 
 
 @broken("attend")
 def spare_rows_not_written(call):
-    attend(call._replace(out=call.out[: call.limit]))
+    attend(replace(call, out=call.out[: call.limit]))
 
 
 @broken("attend")
@@ -285,7 +285,7 @@ def writes_past_the_end(call):
 
 @broken("attend")
 def bits_follow_the_batch(call):
-    attend(call._replace(scale=call.scale * (1 + 1e-4 * (call.limit > 1))))
+    attend(replace(call, scale=call.scale * (1 + 1e-4 * (call.limit > 1))))
 
 
 @broken("accept")
@@ -296,40 +296,40 @@ def accepts_on_equality(call):
 
 @broken("accept")
 def always_greedy(call):
-    accept(call._replace(temperature=0.0))
+    accept(replace(call, temperature=0.0))
 
 
 @broken("accept")
 def top_p_ignored(call):
-    accept(call._replace(top_p=1.0))
+    accept(replace(call, top_p=1.0))
 
 
 @broken("accept")
 def draft_probs_ignored(call):
-    accept(call._replace(draft_probs=None))
+    accept(replace(call, draft_probs=None))
 
 
 @broken("accept")
 def accepts_unstored_nodes(call):
-    accept(call._replace(slots=None))
+    accept(replace(call, slots=None))
 
 
 @broken("commit")
 def index_keys_left_behind(call):
     cache = copy.copy(call.cache)
-    cache._index = None
-    commit(call._replace(cache=cache))
+    cache.index_pages = None
+    commit(replace(call, cache=cache))
 
 
 @broken("commit")
 def commits_backwards(call):
     for place in reversed(range(call.path.shape[1])):
-        commit(call._replace(path=call.path.masked_fill(torch.arange(call.path.shape[1]).to(call.path) != place, -1)))
+        commit(replace(call, path=call.path.masked_fill(torch.arange(call.path.shape[1]).to(call.path) != place, -1)))
 
 
 def _attend_in_fp8(call):
-    nope, rope = (rounded_to_fp8(part, call.cache._layout.fp8) for part in (call.q_nope, call.q_rope))
-    attend(call._replace(q_nope=nope, q_rope=rope))
+    nope, rope = (rounded_to_fp8(part, call.cache.layout.fp8) for part in (call.q_nope, call.q_rope))
+    attend(replace(call, q_nope=nope, q_rope=rope))
 
 
 def _topk_but_when_k_is_77(act):

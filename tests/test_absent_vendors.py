@@ -12,11 +12,13 @@ import torch
 
 import portable_nsa as nsa
 from ci.hardware import aiter_cases
-from portable_nsa import UnsupportedError, dispatch, selfcheck, target
+from portable_nsa import UnsupportedError
 from portable_nsa.conformance import cases
 from portable_nsa.conformance.cases.attend import attends
+from portable_nsa.conformance.execution import execute
 from portable_nsa.conformance.spec import Setup, Step
-from portable_nsa.conformance.subject import execute
+from portable_nsa.devices import target
+from portable_nsa.runtime import dispatch, providers, selfcheck
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -39,7 +41,7 @@ SERVED = {
 def installed(monkeypatch):
     """Makes the adapters providers of a CPU."""
     dispatch.operations("portable", target.CPU)  # prepares the interpreter
-    monkeypatch.setattr(dispatch, "PROVIDERS", [provider._replace(serves=()) for provider in dispatch.PROVIDERS])
+    monkeypatch.setattr(providers, "PROVIDERS", [provider._replace(serves=()) for provider in providers.PROVIDERS])
     monkeypatch.setattr(trtllm.vendor, "library", lambda _: stand_ins)
     library = SimpleNamespace(mla=stand_ins, top_k_per_row_decode=stand_ins.top_k_per_row_decode)
     monkeypatch.setattr(aiter, "_library", lambda: library)
@@ -50,7 +52,7 @@ def installed(monkeypatch):
     for name in ("pa_mqa_logits", "fp8_mqa_logits"):
         monkeypatch.setitem(sys.modules, f"aiter.ops.triton.attention.{name}", stand_ins)
     yield library
-    dispatch.load.cache_clear()
+    providers.load.cache_clear()
     dispatch.choose.cache_clear()
 
 
@@ -92,19 +94,17 @@ def test_padding_trees_and_junk_picks_in_several_calls(installed, monkeypatch, p
     ("provider", "case", "reason"),
     [
         ("aiter", "select/verify", "would misread unshuffled pages of 64"),
-        ("aiter", "select/plain", "needs fp8 index keys"),
+        ("aiter", "select/plain", "index keys, not 'plain'"),
         ("aiter", "select/page-size-48-preshuffled", "power of two"),
         ("aiter", "select/fnuz", "needs torch.float8_e4m3fn, not torch.float8_e4m3fnuz"),
         ("aiter", "faults/far-index-page-select", "within 2 GiB"),
         ("aiter", "faults/far-plain-page-attend", "within 2 GiB"),
         ("aiter", "attend/raw", "would round queries to fp8.*add '-fp8'"),
-        ("aiter", "attend/verify", "reads 'plain' rows, not 'fp8'"),
+        ("aiter", "attend/verify", "latent rows, not 'fp8'"),
         ("aiter", "attend/sink-and-lse-plain-8-heads", "takes no sink"),
         ("aiter-fp8", "attend/fnuz-raw", "needs torch.float8_e4m3fn"),
         ("trtllm", "attend/raw", "would round queries to fp8"),
         ("trtllm", "attend/fp16-plain", "needs bf16 queries"),
-        ("trtllm", "attend/page-stride", "needs a contiguous cache"),
-        ("trtllm", "attend/page-size-7", "divisible by 32"),
     ],
 )
 def test_the_adapter_objects_to_what_its_library_would_misread(installed, provider, case, reason):
@@ -112,12 +112,20 @@ def test_the_adapter_objects_to_what_its_library_would_misread(installed, provid
         execute(CASES[case], "cpu", provider)
 
 
+def test_trtllm_objects_to_odd_pages_with_gaps(installed):
+    config, rows = nsa.Config.preset("glm-5", tp=8), torch.zeros(4, 7, 576, dtype=torch.bfloat16)[::2]
+    cache = nsa.Cache.wrap(config, rows, None, page_size=7, latent_format="plain", index_format="fp8", hadamard=True)
+    attn = nsa.SparseAttention(config, device="cpu", kernels={"attend": "trtllm"})
+    plan = attn.plan(nsa.Batch.decode(torch.tensor([[0]]), [0], page_size=7))
+    assert re.search("not trtllm: needs a contiguous cache.*divisible by 32", attn.explain(plan, cache))
+
+
 @pytest.mark.parametrize(
     ("provider", "operation"), [("aiter", "score"), ("aiter", "topk"), ("aiter", "attend"), ("trtllm-fp8", "attend")]
 )
 def test_the_self_check_reaches_the_library(installed, monkeypatch, provider, operation):
     def check():
-        kernel = dispatch.load.__wrapped__(dispatch.find(provider), target.CPU)[operation]
+        kernel = providers.load.__wrapped__(providers.find(provider), target.CPU)[operation]
         return selfcheck.failure(operation, kernel, target.CPU, nsa.Config(8, 32, 0.0625, topk=32), torch.device("cpu"))
 
     assert check() is None

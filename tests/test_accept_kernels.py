@@ -5,9 +5,9 @@ import torch
 
 import portable_nsa as nsa
 from portable_nsa.bench import accept as bench
-from portable_nsa.conformance.case import Mismatch
 from portable_nsa.kernels import accept as launcher
 from portable_nsa.reference.accept import distribution
+from portable_nsa.reference.compare import Mismatch
 
 VOCABULARY = 154_880 if torch.cuda.is_available() else 20_000
 

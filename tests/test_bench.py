@@ -12,15 +12,16 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch
-from portable_nsa.bench import checks, floor, overheads, peers, providers, report, suite, summary, workloads
-from portable_nsa.bench.scene import Pool, Scene
+from portable_nsa.bench import floor, overheads, peers, report, suite, summary, workloads
+from portable_nsa.bench import providers as bench_providers
+from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import WORKLOADS, Workload
 from portable_nsa.cli import main
 from portable_nsa.ops import Kernel
-from portable_nsa.reference import formats
+from portable_nsa.reference import compare, formats
 from portable_nsa.reference import provider as reference
+from portable_nsa.runtime import providers
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
 CPU = torch.device("cpu")
@@ -32,18 +33,18 @@ FULL_BF16 = dataclasses.replace(VERIFY, name="bf16", contexts=(128, 128), latent
 
 @pytest.fixture(scope="module")
 def pool():
-    return Pool(CPU, pages=24)
+    return SharedCaches(CPU, pages=24)
 
 
 def checked(workload, pool):
-    stages = Stages(Scene(workload, pool, copies=2), "reference")
+    stages = Stages(WorkloadData(workload, pool, copies=2), "reference")
     stages.check()
     return stages
 
 
-def mock_peers(scene, topk_sign=1):
+def mock_peers(data, topk_sign=1):
     """The peers' entry points in plain torch, with the argument orders of the real ones."""
-    config = scene.config
+    config = data.config
 
     def logits(q, keys, weights):
         return weights @ (q.float() @ keys.T).relu()
@@ -51,7 +52,7 @@ def mock_peers(scene, topk_sign=1):
     def paged_logits(q, cache, weights, lengths, table, schedule, width, clean):
         assert cache.shape[1:] == (64, 1, 132) and lengths.shape == q.shape[:2] and len(table) == len(q)
         slots = (table[:, :, None] * 64 + torch.arange(64)).flatten(1).repeat_interleave(q.shape[1], 0)
-        keys = (formats.read_index(scene.cache, row[:width]) for row in slots)
+        keys = (formats.read_index(data.cache, row[:width]) for row in slots)
         return torch.stack([logits(*row) for row in zip(q.flatten(0, 1), keys, weights, strict=True)])
 
     def ragged_logits(q, keys, weights, starts, stops, clean):
@@ -72,7 +73,7 @@ def mock_peers(scene, topk_sign=1):
 
     def decode(q, cache, table, lengths, width, schedule, softmax_scale, is_fp8_kvcache, indices, use_legacy=False):
         assert use_legacy and q.shape[1:] == (1, 64, 576) and cache.shape[1:] == (64, 1, 656)
-        return attend(q[:, 0], indices[:, 0], lambda slots: formats.read_latent(scene.cache, slots))[:, None], None
+        return attend(q[:, 0], indices[:, 0], lambda slots: formats.read_latent(data.cache, slots))[:, None], None
 
     class Wrapper:
         def __init__(self, workspace, backend):
@@ -113,14 +114,14 @@ def mock_peers(scene, topk_sign=1):
 def test_floors_of_the_ten_workloads(name, expected):
     workload = WORKLOADS[str(name)]
     context, requests = workload.contexts[0], len(workload.contexts)
-    scene = SimpleNamespace(
+    data = SimpleNamespace(
         workload=workload,
         config=workload.config,
         cache=nsa.Cache.allocate(workload.config, 1, latent_format=workload.latent_format, device=CPU),
         visible=torch.arange(context - workload.new + 1, context + 1).repeat(requests),
     )
     independent = requests * context * (1 - (1 - 2048 / context) ** workload.new)
-    assert floor.floor_us(scene, round(independent), H100) == pytest.approx(expected, rel=0.005, abs=0.6)
+    assert floor.floor_us(data, round(independent), H100) == pytest.approx(expected, rel=0.005, abs=0.6)
 
 
 def test_rows_by_name_and_group():
@@ -131,7 +132,7 @@ def test_rows_by_name_and_group():
 
 
 def test_copies_read_other_pages(pool):
-    tables = Scene(VERIFY, pool, copies=2).page_tables
+    tables = WorkloadData(VERIFY, pool, copies=2).page_tables
     used = [page for table in tables for row, n in zip(table.tolist(), VERIFY.pages, strict=True) for page in row[:n]]
     assert len(set(used)) == 2 * sum(VERIFY.pages)
 
@@ -139,21 +140,21 @@ def test_copies_read_other_pages(pool):
 @pytest.mark.parametrize("change", [{"slot_table": True}, {"capacity": 1 << 12}])
 def test_the_tables_form_changes_no_result(pool, change):
     plain, changed = checked(VERIFY, pool), checked(dataclasses.replace(VERIFY, **change), pool)
-    assert plain.scene.batches[0]._table.shape != changed.scene.batches[0]._table.shape
+    assert plain.data.batches[0]._table.shape != changed.data.batches[0]._table.shape
     assert torch.equal(plain.picks[1], changed.picks[1]) and torch.equal(plain.outs[1], changed.outs[1])
 
 
 def test_shared_picks_are_mostly_shared(pool):
     def distinct(shared):
         stages = checked(dataclasses.replace(VERIFY, contexts=(768,), new=4, shared_picks=shared), pool)
-        return floor.distinct_rows(stages.scene, stages.picks[0]) / stages.picks[0].numel()
+        return floor.distinct_rows(stages.data, stages.picks[0]) / stages.picks[0].numel()
 
     assert distinct(True) < 0.5 and distinct(False) > 0.75
 
 
 def test_timing_a_layer_leaves_the_shared_cache_as_it_was(pool):
     stages = checked(VERIFY, pool)
-    cache = stages.scene.cache
+    cache = stages.data.cache
     latent, index = cache.latent.clone(), cache.index.clone()
     assert stages._eager_host_us(2) > 0
     assert torch.equal(cache.latent, latent) and torch.equal(cache.index, index)
@@ -166,9 +167,9 @@ def test_the_checks_catch(pool, fault):
     if fault in ("zero", "nan", "two percent"):
         out *= {"zero": 0, "nan": torch.nan, "two percent": 1.02}[fault]
     else:
-        worst = int(stages.scene.samples[0].scores.argmin())
+        worst = int(stages.data.samples[0].scores.argmin())
         picks[-1] = {"worst": worst, "repeat": int(picks[0]), "unseen": 299, "missing": -1}[fault]
-    with pytest.raises(checks.Mismatch, match="of token 0"):
+    with pytest.raises(compare.Mismatch, match="of token 0"):
         stages._errors()
 
 
@@ -189,8 +190,8 @@ def test_a_wrong_kernel_gets_no_time(monkeypatch):
     ],
 )
 def test_peers_are_checked_and_the_fastest_counts(pool, workload, scorers, attenders):
-    scene = Scene(workload, pool, copies=1 if workload.prefill else 2)
-    result = peers.Peers(scene, mock_peers(scene), None).measure(allowance_us=1e9)
+    data = WorkloadData(workload, pool, copies=1 if workload.prefill else 2)
+    result = peers.Peers(data, mock_peers(data), None).measure(allowance_us=1e9)
     assert result["failures"] == {}
     assert [list(times) for times in result["candidates"].values()] == [scorers, ["sglang", "flashinfer"], attenders]
     assert all(result["us"][stage] == min(times.values()) for stage, times in result["candidates"].items())
@@ -200,14 +201,14 @@ def test_peers_are_checked_and_the_fastest_counts(pool, workload, scorers, atten
 @pytest.mark.parametrize(("totals", "counted"), [((9, 5), 4), ((5, 9), 3), ((5, None), 3)])
 def test_odd_drafts_are_padded_where_the_peers_gain_by_it(pool, monkeypatch, totals, counted):
     by_drafts = dict(zip((3, 4), totals, strict=True))
-    monkeypatch.setattr(peers.Peers, "measure", lambda self, _: {"us": {"total": by_drafts[self.scene.workload.new]}})
-    result = suite._peers(Scene(dataclasses.replace(VERIFY, new=3), pool, copies=1), {}, None, H100)
+    monkeypatch.setattr(peers.Peers, "measure", lambda self, _: {"us": {"total": by_drafts[self.data.workload.new]}})
+    result = suite._peers(WorkloadData(dataclasses.replace(VERIFY, new=3), pool, copies=1), {}, None, H100)
     assert result == {"us": {"total": by_drafts[counted]}, "new_tokens": counted}
 
 
 def test_a_wrong_peer_is_reported_and_not_counted(pool):
     stages = checked(VERIFY, pool)
-    result = peers.Peers(stages.scene, mock_peers(stages.scene, topk_sign=-1), stages.picks).measure(2.0)
+    result = peers.Peers(stages.data, mock_peers(stages.data, topk_sign=-1), stages.picks).measure(2.0)
     assert result["failures"]["topk sglang"].startswith("Mismatch: picks of token 0")
     assert result["us"]["topk"] is None and result["us"]["total"] is None and result["us"]["attend"] > 0
 
@@ -237,13 +238,13 @@ def test_every_provider_of_a_stage_is_checked_and_compared_with_auto(pool, monke
     }
     for name, kernels in added.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(load=lambda target, kernels=kernels: kernels))
-    others = [dispatch.Provider(name, name, native=False) for name in added]
-    monkeypatch.setattr(dispatch, "PROVIDERS", [*others, dispatch.find("reference")])
-    score, topk, attend = providers.compare(Scene(VERIFY, pool, copies=1)).values()
+    others = [providers.Provider(name, name, native=False) for name in added]
+    monkeypatch.setattr(providers, "PROVIDERS", [*others, providers.find("reference")])
+    score, topk, attend = bench_providers.compare(WorkloadData(VERIFY, pool, copies=1)).values()
     assert score["refused"] == ["picky"] and list(score["us"]) == list(topk["us"]) == ["reference"]
     assert topk["failures"]["wrong"].startswith("Mismatch: picks of token")
     assert attend["auto"] == "reference" and attend["us"]["slow"] > 3e5
-    assert not providers.compare(Scene(VERIFY, pool, copies=1), ["picky"])["topk"]["failures"]
+    assert not bench_providers.compare(WorkloadData(VERIFY, pool, copies=1), ["picky"])["topk"]["failures"]
     assert report.over_fastest(attend) == 1 and report.over_fastest(attend | {"auto": "slow"}) > 1
 
 
@@ -272,7 +273,7 @@ def test_the_summary_compares_rows():
 
 def test_the_first_call_is_timed_in_a_process_of_its_own():
     assert 0 < overheads.first_call(CPU, "reference")["seconds"] < 60
-    with pytest.raises(checks.Mismatch, match="hopper: serves sm_90, not cpu"):
+    with pytest.raises(compare.Mismatch, match="hopper: serves sm_90, not cpu"):
         overheads.first_call(CPU, {"attend": "hopper"})
 
 
@@ -285,7 +286,7 @@ def test_planning_and_storing_are_one_launch_each(device):
 def test_a_measurement_that_crashes_leaves_the_others_in_the_report(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(WORKLOADS, "verify", VERIFY)
     monkeypatch.setattr(overheads, "launches", lambda *_: 1 / 0)
-    monkeypatch.setattr(dispatch, "PROVIDERS", [dispatch.find("reference")])
+    monkeypatch.setattr(providers, "PROVIDERS", [providers.find("reference")])
     saved = tmp_path / "report.json"
     assert main(["bench", "--device", "cpu", "--rows", "verify,launches", "--providers", "--json", str(saved)]) == 1
     table = capsys.readouterr().out
@@ -355,6 +356,6 @@ def test_the_chart_is_drawn_with_any_text_even_if_the_json_is_lost(tmp_path, cap
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_graph_timing_on_a_gpu():
     workload = dataclasses.replace(WORKLOADS["2"], contexts=(4096, 3000))
-    result = Stages(Scene(workload, Pool(torch.device("cuda", 0), pages=1024)), "native").measure()
+    result = Stages(WorkloadData(workload, SharedCaches(torch.device("cuda", 0), pages=1024)), "native").measure()
     assert 0 < result["us"]["attend"] < result["us"]["total"] < 10_000
     assert 0 < result["scratch_bytes"] < 256 << 20

@@ -3,10 +3,11 @@
 import pytest
 from broken_providers import BROKEN
 
-from portable_nsa.conformance.case import Mismatch, Size
+from portable_nsa.conformance.case import Size
 from portable_nsa.conformance.cases import CASES
-from portable_nsa.conformance.subject import execute
+from portable_nsa.conformance.execution import execute
 from portable_nsa.conformance.worker import judge
+from portable_nsa.reference.compare import Mismatch
 
 # The case that is there for each fault. All are in the quick level, but for two about memory.
 CAUGHT_BY = {

@@ -9,19 +9,19 @@ from hypothesis import strategies as st
 from properties import for_all
 
 import portable_nsa as nsa
-from portable_nsa.cache import FP8_FLAVOURS, INDEX_FORMATS, LATENT_FORMATS
 from portable_nsa.conformance.cases.store import stores
 from portable_nsa.conformance.scene import Scene
 from portable_nsa.conformance.spec import Setup, Step
+from portable_nsa.contract.formats import FP8_FLAVOURS, INDEX_FORMATS, LATENT_FORMATS
 
 CONFIG = Setup().config
 FP8 = {"page_size": 64, "latent_format": "fp8", "index_format": "fp8", "hadamard": True}
 
 
 def draw_setup(draw, **fixed):
-    index = draw(st.sampled_from(INDEX_FORMATS))
+    index = draw(st.sampled_from(list(INDEX_FORMATS)))
     drawn = {
-        "latent": draw(st.sampled_from(LATENT_FORMATS)),
+        "latent": draw(st.sampled_from(list(LATENT_FORMATS))),
         "index": index,
         "page_size": 16 * draw(st.integers(1, 16)) if index == "fp8_preshuffled" else draw(st.integers(1, 256)),
         "page_gap": draw(st.sampled_from([0, 4, 272])),
@@ -154,7 +154,7 @@ def test_a_copy_writes_into_its_own_tensors(duplicate):
     cache.latent[0, 0], cache.index[0, 0] = 7, 7
     twin = duplicate(cache)
     twin.move([0], [1])
-    assert twin._layout == cache._layout
+    assert twin.layout == cache.layout
     assert twin.latent[0, 1, 0] == twin.index[0, 16] == 7 and cache.latent[0, 1, 0] == cache.index[0, 16] == 0
 
 
@@ -173,3 +173,14 @@ def test_a_refused_move_moves_nothing():
     with pytest.raises(nsa.CapacityError, match="dst_slots: slot 64 needs a cache of 65 slots"):
         cache.move([0, 0], [1, 64])
     assert not cache.latent[0, 1:].any()
+
+
+def test_the_layout_is_read_only_and_can_be_pickled():
+    cache = nsa.Cache.allocate(nsa.Config.preset("glm-5"), 1, page_size=16, latent_format="plain", device="cpu")
+    expected = {"page_size": 16, "latent_format": "plain", "index_format": "fp8", "dtype": torch.bfloat16}
+    assert pickle.loads(pickle.dumps(cache.layout))._asdict() == expected | {
+        "fp8": torch.float8_e4m3fn,
+        "hadamard": True,
+    }
+    with pytest.raises(AttributeError, match="it is fixed"):
+        cache.layout = cache.layout._replace(page_size=64)

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch
 from portable_nsa.cli import common, console, files, main
-from portable_nsa.cli.job import server
+from portable_nsa.demo import server
+from portable_nsa.runtime import providers
 
 SMALL_MODEL = {
     "num_attention_heads": 4,
@@ -213,8 +213,8 @@ def test_a_failed_write_keeps_the_old_file_and_costs_no_other(tmp_path, monkeypa
 def test_info_shows_a_broken_librarys_error(tmp_path, monkeypatch, capsys):
     (tmp_path / "broken_provider.py").write_text("raise OSError('libcudart.so.12: no such file')")
     monkeypatch.syspath_prepend(tmp_path)
-    broken = dispatch.Provider("broken", "broken_provider", native=False)
-    monkeypatch.setattr(dispatch, "PROVIDERS", [broken, *dispatch.PROVIDERS])
+    broken = providers.Provider("broken", "broken_provider", native=False)
+    monkeypatch.setattr(providers, "PROVIDERS", [broken, *providers.PROVIDERS])
     assert main(["info", "--device", "cpu"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert f"torch {torch.__version__}" in lines[0]

@@ -4,10 +4,13 @@ import os
 
 import pytest
 
-from portable_nsa import UnsupportedError, arguments, dispatch, target
+from portable_nsa import UnsupportedError
 from portable_nsa.conformance.case import LAYER, NotRun, Size
 from portable_nsa.conformance.cases import CASES
-from portable_nsa.conformance.subject import execute
+from portable_nsa.conformance.execution import execute
+from portable_nsa.devices import target
+from portable_nsa.inputs import arguments
+from portable_nsa.runtime import dispatch, providers
 
 TARGET = target.of(arguments.resolve_device(None))
 ON_GPU = TARGET.vendor != "cpu"
@@ -24,7 +27,7 @@ def wanted(case, name):
 
 
 def pairs():
-    for name in dispatch.usable(TARGET) + (["native", "auto"] if ON_GPU else []):
+    for name in providers.usable(TARGET) + (["native", "auto"] if ON_GPU else []):
         offered = set(dispatch.operations(name, TARGET))
         for case in CASES.values():
             if offered & set(case.operations) and wanted(case, name):

@@ -16,11 +16,12 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from portable_nsa import InputError, cli, dispatch
+from portable_nsa import InputError, cli
 from portable_nsa.cli import conformance as command_line
 from portable_nsa.conformance import runner, worker
 from portable_nsa.conformance.case import Case, Size
 from portable_nsa.conformance.report import Report, Result, Status
+from portable_nsa.runtime import providers
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "portable_nsa", "conformance"]
@@ -99,13 +100,13 @@ def test_a_provider_that_ran_nothing_is_an_error_even_beside_one_that_passed(tmp
 
 
 def test_all_requires_the_projects_own_kernels_for_the_card_even_if_they_do_not_load(monkeypatch):
-    providers = [
-        dispatch.Provider("own", "absent", native=True, serves=("cpu",)),
-        dispatch.Provider("for-another-card", "absent", native=True, serves=("sm_90",)),
-        dispatch.Provider("vendor", "absent", native=False, serves=("cpu",)),
-        dispatch.find("reference"),
+    listed = [
+        providers.Provider("own", "absent", native=True, serves=("cpu",)),
+        providers.Provider("for-another-card", "absent", native=True, serves=("sm_90",)),
+        providers.Provider("vendor", "absent", native=False, serves=("cpu",)),
+        providers.find("reference"),
     ]
-    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
+    monkeypatch.setattr(providers, "PROVIDERS", listed)
     assert command_line._providers("all", torch.device("cpu")) == (["own", "reference"], ["own"])
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch, target
-from portable_nsa.dispatch import Provider
+from portable_nsa.devices import target
+from portable_nsa.devices.target import Target
 from portable_nsa.ops import Kernel, Problem
-from portable_nsa.target import Target
+from portable_nsa.runtime import dispatch, providers
+from portable_nsa.runtime.providers import Provider
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
 
@@ -46,11 +47,11 @@ def choose(monkeypatch):
     }
     for name, (load, _, _) in made_up.items():
         monkeypatch.setitem(sys.modules, f"made_up_{name}", SimpleNamespace(load=load))
-    providers = [Provider(name, f"made_up_{name}", *traits) for name, (_, *traits) in made_up.items()]
-    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
-    monkeypatch.setattr(dispatch, "_PROVEN", ("cpu", "sm_100", "sm_120", "gfx950"))  # so that none is self-checked
+    ran_on = "sm_100", "sm_120", "gfx950"  # so that none is self-checked
+    listed = [Provider(name, f"made_up_{name}", *traits, ran_on) for name, (_, *traits) in made_up.items()]
+    monkeypatch.setattr(providers, "PROVIDERS", listed)
     monkeypatch.setattr(dispatch, "choose", dispatch.choose.__wrapped__)
-    monkeypatch.setattr(dispatch, "load", dispatch.load.__wrapped__)
+    monkeypatch.setattr(providers, "load", providers.load.__wrapped__)
 
     def choose(arch, kernels, k):
         problem = Problem(target.CPU if arch == "cpu" else card(arch), width=k)
@@ -67,7 +68,7 @@ def choose(monkeypatch):
         ("gfx950", "auto", 2048, "general"),
         ("sm_100", "auto", 512, "wide"),
         ("sm_100", "auto", 64, "general"),
-        ("sm_100", "auto", 1, "wide"),
+        ("sm_100", "wide", 1, "wide"),
         ("sm_100", "native", 2048, "wide"),
         ("sm_100", "reference", 2048, "reference"),
         ("sm_100", {"topk": "general"}, 2048, "general"),
@@ -132,5 +133,5 @@ def test_explain_gives_each_operations_provider_and_a_reason_for_every_other():
     lines = attn.explain(plan, cache).splitlines()
     operations = ["plan", "store", "score", "topk", "attend", "commit"]
     assert [line for line in lines if not line.startswith("  not ")] == [f"{name}: reference" for name in operations]
-    assert len(lines) == len(operations) * len(dispatch.PROVIDERS)
+    assert len(lines) == len(operations) * len(providers.PROVIDERS)
     assert "  not portable: a CPU uses the reference unless asked otherwise" in lines

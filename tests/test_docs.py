@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from portable_nsa import dispatch
 from portable_nsa.cli import _COMMANDS, main
+from portable_nsa.runtime import providers
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,7 +43,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_provider_is_documented():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    assert [provider.name for provider in dispatch.PROVIDERS if f"`{provider.name}`" not in page] == []
+    assert [provider.name for provider in providers.PROVIDERS if f"`{provider.name}`" not in page] == []
 
 
 @pytest.mark.parametrize("command", _COMMANDS)

@@ -13,7 +13,7 @@ import torch
 from stepping import CONFIG, captured, clone, history, layer_inputs, no_waiting, same_bytes
 
 import portable_nsa as nsa
-from portable_nsa import overlaps
+from portable_nsa.inputs import overlaps
 
 NAN, INF = torch.nan, torch.inf
 TREE = [-1, 0, 0, 2]
@@ -315,7 +315,7 @@ def test_the_largest_fp16_value_survives_an_fp8_cache(device, kernels, picks):
 def test_a_small_workspace_takes_at_most_a_pass_a_token(rows):
     attn = nsa.SparseAttention(CONFIG, device="cpu", workspace_bytes=int(rows * 4 * 131072))
     plan = attn.plan(nsa.Batch.decode(torch.zeros(32, 2048, dtype=torch.int32), [131071] * 32))
-    assert plan._tokens.shape.schedule.passes <= 32
+    assert plan._tokens.limits.schedule.passes <= 32
 
 
 def test_a_workspace_without_room_for_a_row_is_refused_at_once():

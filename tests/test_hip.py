@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from portable_nsa import target
-from portable_nsa.backends.rocm import hip
+from portable_nsa.devices import hip, target
 
 MI355X = target.Target("rocm", "gfx950", 256, 160 << 10)
 # The offsets are those of hipDeviceProp_tR0600.

@@ -16,17 +16,19 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch, target
 from portable_nsa.backends.cuda.hopper import attend, passes, score, store, topk
 from portable_nsa.backends.cuda.jit import driver, nvrtc, structs
 from portable_nsa.backends.cuda.jit import program as jit
-from portable_nsa.bench.scene import Pool, Scene
+from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
-from portable_nsa.conformance.case import Mismatch, Size
+from portable_nsa.conformance.case import Size
 from portable_nsa.conformance.cases import CASES
-from portable_nsa.conformance.subject import execute
-from portable_nsa.target import Target
+from portable_nsa.conformance.execution import execute
+from portable_nsa.devices import target
+from portable_nsa.devices.target import Target
+from portable_nsa.reference.compare import Mismatch
+from portable_nsa.runtime import dispatch, providers
 
 H100 = Target("cuda", "sm_90", 132, 227 << 10)
 KERNELS = {"plan": "reference"} | dict.fromkeys(("store", "score", "topk", "attend"), "hopper")
@@ -112,10 +114,10 @@ def attention_kernels():
     """Every form of attention that the launch settings can choose, on the models' own cache and table."""
     config, programs = WORKLOADS["1"].config, set()
     batch = nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0])
-    shape = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.shape
+    shape = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.limits
     with launches():
         for latent_format in ("fp8", "plain"):
-            layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format)._layout
+            layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format).layout
             for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (None, *range(1, 1200))):
                 programs.add(attend._choose(heads, 64, shape, layout, tokens, H100, 0).kernel)
     attend._choose.cache_clear()  # those sizes of clusters were not a card's
@@ -144,7 +146,7 @@ def test_few_rows_of_a_large_plan_launch_few_passes():
         plan = attn.plan(nsa.Batch.verify(table, [8188], 4), max_requests=256, max_tokens=1024)
         inputs = (torch.empty(4, *shape, dtype=torch.bfloat16) for shape in ((32, 128), (32,)))
         attn.select(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs)
-    assert plan._tokens.shape.schedule.passes > 20
+    assert plan._tokens.limits.schedule.passes > 20
     assert [program.name for program in programs] == ["score", "topk"]
 
 
@@ -170,9 +172,9 @@ def test_odd_geometry_compiles():
     [
         ("topk/one-long-row", "topk", {"BLOCKS": 1}),
         ("topk/many-short-rows", "topk", {"BLOCKS": 2}),
-        ("select/decode", "score", {"BOXES": True}),
-        ("select/slot-table", "score", {"BOXES": True, "TABLE_PAGE": 1}),
-        ("select/slot-table-preshuffled", "score", {"BOXES": False}),
+        ("select/decode", "score", {"TMA": True}),
+        ("select/slot-table", "score", {"TMA": True, "TABLE_PAGE": 1}),
+        ("select/slot-table-preshuffled", "score", {"TMA": False}),
     ],
 )
 def test_the_cases_that_a_sanitizer_runs_reach_each_form_of_selection(case, kernel, constants):
@@ -190,7 +192,8 @@ def fresh_dispatch(monkeypatch, tmp_path):
     monkeypatch.setattr(target, "CPU", H100)
     memories = (
         dispatch.choose,
-        dispatch.load,
+        providers.load,
+        dispatch._warn_once,
         jit.Source.variant,
         store._program,
         score._program,
@@ -278,8 +281,8 @@ def hopper(device):
 def prefill(device, **changes):
     """A checked prefill of several passes."""
     workload = dataclasses.replace(WORKLOADS["wide-prefill"], **changes)
-    stages = Stages(Scene(workload, Pool(device, sum(workload.pages))), "native")
-    assert stages.plans[0]._tokens.shape.schedule.passes > 1
+    stages = Stages(WorkloadData(workload, SharedCaches(device, sum(workload.pages))), "native")
+    assert stages.plans[0]._tokens.limits.schedule.passes > 1
     stages.check()
     return stages
 
@@ -295,7 +298,7 @@ def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(hopper, capacit
         stages.picks[0].zero_()
         with torch.cuda.graph(graph):
             stages.select(0)
-    captured = ["cuLaunchKernelEx"] * 2 * stages.plans[0]._tokens.shape.schedule.passes
+    captured = ["cuLaunchKernelEx"] * 2 * stages.plans[0]._tokens.limits.schedule.passes
     assert [call.args[1].__name__ for call in spy.call_args_list] == ["cuLaunchKernelEx", "cuGraphLaunch", *captured]
     graph.replay()
     assert torch.equal(stages.picks[0], eager)

@@ -12,7 +12,7 @@ import portable_nsa as nsa
 from portable_nsa.conformance.cases.plan import check_plan
 from portable_nsa.conformance.scene import Scene
 from portable_nsa.conformance.spec import Setup, Step
-from portable_nsa.tokens import SCORE_TILE
+from portable_nsa.contract.schedule import SCORE_TILE
 
 ROWS, CAPACITY = 7, 768
 
@@ -49,7 +49,7 @@ def draw_scene(draw, subject):
 
 def check_schedule(tokens):
     """Each token that selects has room for its scores, in one pass, apart from every other token's."""
-    shape, schedule = tokens.shape, tokens.shape.schedule
+    shape, schedule = tokens.limits, tokens.limits.schedule
     assert 4 * schedule.scratch <= max(shape.workspace_bytes, 4 * shape.capacity + 4 * SCORE_TILE)
     firsts, grouped = tokens.pass_tokens.tolist(), set()
     for token, size in enumerate(tokens.group_sizes.tolist()):

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa.tokens import MAX_GROUP
+from portable_nsa.contract.schedule import MAX_GROUP
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
 MOST_BUCKETS = MAX_GROUP  # scoring has a variant for each size of group
@@ -87,7 +87,8 @@ def main():
     import triton
 
     from ci.hardware.cards import CARDS, pretend
-    from portable_nsa.backends.cuda.hopper import driver, launch
+    from portable_nsa.backends.cuda.jit import driver
+    from portable_nsa.backends.cuda.jit import program as jit
 
     variants = defaultdict(set)
 
@@ -101,9 +102,10 @@ def main():
     triton.knobs.runtime.jit_cache_hook = note_triton
     with (
         pretend(CARDS["sm_90"], launch=None),
-        mock.patch.multiple(launch.Program, launch=note_cuda, cubin=b""),
+        mock.patch.multiple(jit.Program, launch=note_cuda, cubin=b""),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
         mock.patch.object(driver, "_call"),
+        mock.patch.object(driver.ctypes, "string_at", return_value=b""),
     ):
         choices = "portable", "native"
         missed = [missed_by_warming(kernels, variants, *kind) for kernels in choices for kind in ((8, 4), (64, 1))]

@@ -12,8 +12,8 @@ from test_hopper import KERNELS, launches
 from torch.overrides import TorchFunctionMode
 
 import portable_nsa as nsa
-from portable_nsa import calls, repeats
 from portable_nsa.backends.cuda.jit.program import Program
+from portable_nsa.runtime import prepared, validation
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
 METHODS = {
@@ -138,12 +138,17 @@ def test_a_later_layer_skips_the_checks_and_the_first_leaves_no_tensor_behind(me
         attn = attention()
         given = arguments(attn)
         first = outcome(attn, method, given)[0]
-        others = given["plan"]._tokens.table, given["plan"].slots, given["cache"]._latent, given["cache"]._index
+        others = (
+            given["plan"]._tokens.table,
+            given["plan"].slots,
+            given["cache"].latent_pages,
+            given["cache"].index_pages,
+        )
         watched = [weakref.ref(each) for each in (*given.values(), *others)]
         del given, others
         gc.collect()
         assert not any(each() is not None for each in watched)
-        with mock.patch.object(calls.Layer, "__init__", side_effect=AssertionError("checked again")):
+        with mock.patch.object(validation.Layer, "__init__", side_effect=AssertionError("checked again")):
             assert len(outcome(attn, method, arguments(attn))[0]) == len(first) > 0
             with pytest.raises(AssertionError, match="checked again"):
                 outcome(copy.deepcopy(attn), method, arguments(attn))
@@ -152,7 +157,7 @@ def test_a_later_layer_skips_the_checks_and_the_first_leaves_no_tensor_behind(me
 def test_kernels_that_cannot_be_relaunched_do_not_pay_for_a_form():
     attn = nsa.SparseAttention(CONFIG, device="cpu", kernels="reference")
     given = arguments(attn)
-    with mock.patch.object(repeats, "_form", wraps=repeats._form) as form:
+    with mock.patch.object(prepared, "_signature", wraps=prepared._signature) as form:
         for _ in range(2):
             attn.store(given["plan"], given["cache"], given["latent"].zero_(), None)
     form.assert_not_called()

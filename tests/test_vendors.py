@@ -11,10 +11,12 @@ import torch
 from mock_vendors import LIBRARIES
 
 import portable_nsa as nsa
-from portable_nsa import UnsupportedError, dispatch, target
+from portable_nsa import UnsupportedError
 from portable_nsa.backends.shared import vendor
 from portable_nsa.conformance.cases import CASES
-from portable_nsa.conformance.subject import execute
+from portable_nsa.conformance.execution import execute
+from portable_nsa.devices import target
+from portable_nsa.runtime import dispatch, providers
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -44,15 +46,15 @@ def libraries(monkeypatch):
     """Makes the adapters providers of a CPU with Hopper's shared memory."""
     dispatch.operations("portable", target.CPU)  # prepares the interpreter
     installed = dict(LIBRARIES)
-    providers = [
-        provider._replace(serves=()) if provider.name in ADAPTERS else provider for provider in dispatch.PROVIDERS
+    listed = [
+        provider._replace(serves=()) if provider.name in ADAPTERS else provider for provider in providers.PROVIDERS
     ]
-    monkeypatch.setattr(dispatch, "PROVIDERS", providers)
+    monkeypatch.setattr(providers, "PROVIDERS", listed)
     monkeypatch.setattr(target, "CPU", target.CPU._replace(shared_memory=227 << 10))
     monkeypatch.setattr(vendor, "library", installed.__getitem__)
     monkeypatch.setenv("DG_JIT_USE_NVRTC", "1")  # so that the mock needs no nvcc
     yield installed
-    dispatch.load.cache_clear()
+    providers.load.cache_clear()
     dispatch.choose.cache_clear()
 
 
@@ -71,12 +73,12 @@ def test_flashmla_takes_a_long_step_in_parts(monkeypatch):
     ("provider", "case", "reason"),
     [
         ("flashmla", "attend/fp16", "needs bf16 queries"),
-        ("flashmla", "attend/raw", "does not read 'fp8_raw' rows"),
+        ("flashmla", "attend/raw", "not 'fp8_raw'"),
         ("flashmla", "attend/fnuz", "needs e4m3fn"),
         ("flashmla", "attend/no-rope", r"needs rows of 512 \+ 64 values"),
         ("flashmla", "attend/page-stride-unaligned", "needs rows on 16-byte boundaries"),
         ("flashmla", "attend/batch-invariant", "splits a token's picks"),
-        ("deepgemm", "select/preshuffled", "needs 'fp8' index keys"),
+        ("deepgemm", "select/preshuffled", "takes 'fp8' index keys"),
         ("deepgemm", "select/slot-table", "needs a cache and a table with pages of 64"),
         ("deepgemm", "select/128-heads", "needs at most 64 index heads"),
         ("flashinfer", "topk/k-5000", "needs a k of at most 2048"),

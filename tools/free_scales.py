@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from portable_nsa.bench.scene import Pool, Scene
+from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.timing import time_us
 from portable_nsa.bench.workloads import WORKLOADS
@@ -34,8 +34,8 @@ def print_errors(provider: str, heads: int, device: torch.device) -> None:
 
 
 def print_times(device: torch.device) -> None:
-    pool = Pool(device)
-    rows = [Stages(Scene(WORKLOADS[name], pool), "native") for name in ROWS]
+    pool = SharedCaches(device)
+    rows = [Stages(WorkloadData(WORKLOADS[name], pool), "native") for name in ROWS]
     own = [attend_us(stages) for stages in rows]
     latent = rows[0].scene.cache.latent  # all rows share it
     assert latent is not None

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from portable_nsa.backends.cuda.hopper import attend, score, topk, tuning
-from portable_nsa.bench.scene import Pool, Scene
+from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.timing import time_us
 from portable_nsa.bench.workloads import named
@@ -38,11 +38,11 @@ def forced(stage: str, fields: str, cluster: int) -> Iterator[None]:
 
 
 def report(stages: Stages, stage: str, label: str) -> None:
-    stages.attn._repeats.clear()
+    stages.attn._calls.clear()
     # Alone and in place: a kernel that fills the GPU differently also changes when its neighbours start.
     alone, total = (time_us(stages.calls(name)) for name in (stage, "total"))
     stages.check()
-    print(f"{stages.scene.workload.name:14} {label:24} {stage} {alone:8.1f} us   total {total:8.1f} us", flush=True)
+    print(f"{stages.data.workload.name:14} {label:24} {stage} {alone:8.1f} us   total {total:8.1f} us", flush=True)
 
 
 def main() -> None:
@@ -51,9 +51,9 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", default=["main"])
     parser.add_argument("--settings", nargs="+", default=[], metavar="FIELDS")
     parser.add_argument("--clusters", nargs="+", type=int, default=[1], help="the most blocks that may share a row")
-    args, pool = parser.parse_args(), Pool(torch.device("cuda", torch.cuda.current_device()))
+    args, pool = parser.parse_args(), SharedCaches(torch.device("cuda", torch.cuda.current_device()))
     for workload in named(args.rows):
-        stages = Stages(Scene(workload, pool), "native")
+        stages = Stages(WorkloadData(workload, pool), "native")
         stages.check()
         report(stages, args.stage, "as shipped")
         for fields, cluster in itertools.product(args.settings, args.clusters):

@@ -7,12 +7,12 @@ from types import ModuleType
 
 import torch
 
+from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...kernels.launch import blocks, padded
 from ...kernels.quantise import quantise_queries
 from ...kernels.settings import Settings
 from ...ops import Kernel, Kernels, Problem, ScoreCall, TopkCall
-from ...target import Target
 from ..shared import vendor
 from ..shared.scores import checked_pages, finished
 from . import toolkit
@@ -28,32 +28,34 @@ def load(target: Target) -> Kernels:
         raise UnsupportedError("this DeepGEMM has no fp8_fp4_paged_mqa_logits")
     if os.environ.get("DG_JIT_USE_NVRTC", "0") == "0":
         toolkit.require_nvcc("DG_JIT_NVCC_COMPILER")
-    return {"score": Kernel(functools.partial(score, library, Settings(target.units)), objections, vendor.never)}
+    return {
+        "score": Kernel(functools.partial(score, library, Settings(target.units)), objections, index_formats=("fp8",))
+    }
 
 
 def objections(problem: Problem) -> list[str]:
-    config, cache, plan = problem.config, problem.cache, problem.plan
-    assert config is not None and cache is not None and plan is not None
+    config, cache, plan, placement = problem.config, problem.cache, problem.plan, problem.placement
+    assert config and cache and plan and placement
     return vendor.unmet(
         [
-            (cache.index_format == "fp8" and cache.fp8 == torch.float8_e4m3fn, "needs 'fp8' index keys in e4m3fn"),
+            (cache.fp8 == torch.float8_e4m3fn, "needs e4m3fn"),
             (config.index_dim == _DIM, f"needs an index_dim of {_DIM}"),
             (config.index_heads <= 64, "needs at most 64 index heads"),
             (cache.page_size == plan.page_size == _PAGE, f"needs a cache and a table with pages of {_PAGE}"),
-            (cache.index_alignment == 16, "needs pages on 16-byte boundaries"),
+            (placement.index_alignment == 16, "needs pages on 16-byte boundaries"),
         ]
     )
 
 
 def score(library: ModuleType, settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
-    tokens, index, heads = call.tokens, call.cache._index, padded(call.index_q.shape[1], 32)
+    tokens, index, heads = call.tokens, call.cache.index_pages, padded(call.index_q.shape[1], 32)
     assert index is not None
     codes, weights = quantise_queries(settings, call, heads)
     queries = codes.view(torch.float8_e4m3fn).unsqueeze(1)
-    keys = index.as_strided((len(index), _PAGE, 1, _DIM + 4), (index.stride(0), _DIM + 4, _DIM + 4, 1))
-    width = max(1, blocks(tokens.shape.capacity, _SPLIT)) * _SPLIT
+    keys = index.unflatten(1, (_PAGE, 1, -1))
+    width = max(1, blocks(tokens.limits.capacity, _SPLIT)) * _SPLIT
     # DeepGEMM allocates the scores, so two passes' are alive at once.
-    step = max(1, min(_MOST_TOKENS, tokens.shape.workspace_bytes // (2 * 4 * (width + width // _PAGE))))
+    step = max(1, min(_MOST_TOKENS, tokens.limits.workspace_bytes // (2 * 4 * (width + width // _PAGE))))
     for rows in vendor.chunks(call.num_tokens, step):
         pages, lengths = checked_pages(call, rows, width)
         schedule = library.get_paged_mqa_logits_metadata(lengths, _PAGE, library.get_num_sms())

@@ -3,9 +3,9 @@
 import functools
 import os
 
+from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...ops import Kernel, Kernels, Problem
-from ...target import Target
 from ..shared import topk, vendor
 from . import toolkit
 
@@ -22,7 +22,7 @@ def load(target: Target) -> Kernels:
         toolkit.require_nvcc("FLASHINFER_NVCC")
     transform = library.top_k_ragged_transform
     select = functools.partial(transform, deterministic=True, tie_break=_LOWER_POSITION, dsa_graph_safe=True)
-    return {"topk": Kernel(functools.partial(topk.topk, select), objections, vendor.never)}
+    return {"topk": Kernel(functools.partial(topk.topk, select), objections)}
 
 
 def objections(problem: Problem) -> list[str]:

@@ -15,11 +15,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...kernels import visibility
 from ...kernels.launch import blocks, launchable
 from ...ops import AttendCall, Kernel, Kernels, Problem
-from ...target import Target
 from ..shared import vendor
 
 _NOPE, _ROPE = 512, 64
@@ -30,21 +30,20 @@ _PARTS = 8  # programs that share a token, before and after
 
 def load(target: Target) -> Kernels:
     attend = _Attend(vendor.library("flash_mla"))
-    return {"attend": Kernel(attend, objections, preferred=vendor.never)}
+    return {"attend": Kernel(attend, objections, latent_formats=("plain", "fp8"))}
 
 
 def objections(problem: Problem) -> list[str]:
-    config, cache = problem.config, problem.cache
-    assert config is not None and cache is not None
+    config, cache, placement = problem.config, problem.cache, problem.placement
+    assert config and cache and placement
     fp8 = cache.latent_format == "fp8"
     return vendor.unmet(
         [
             ((config.latent_dim, config.rope_dim) == (_NOPE, _ROPE), "needs rows of 512 + 64 values"),
             (config.heads <= 2 * _HEAD_TILE, "needs at most 128 heads"),
             (problem.dtype == torch.bfloat16, "needs bf16 queries"),
-            (cache.latent_format != "fp8_raw", "does not read 'fp8_raw' rows"),
             (not fp8 or cache.fp8 == torch.float8_e4m3fn, "needs e4m3fn"),
-            (cache.latent_alignment == 16, "needs rows on 16-byte boundaries"),
+            (placement.latent_alignment == 16, "needs rows on 16-byte boundaries"),
             (not (fp8 and problem.batch_invariant), "splits a token's picks by the size of the batch"),
         ]
     )
@@ -65,7 +64,7 @@ class _Attend:
         self._schedules = _Schedules(library.get_mla_metadata)
 
     def __call__(self, call: AttendCall) -> None:
-        rows, page_step, row_step = _as_rows(call.cache._latent)
+        rows, page_step, row_step = _as_rows(call.cache.latent_pages)
         fp8 = rows.dtype == torch.uint8
         step = _DECODE_TOKENS if fp8 else call.limit
         for first in range(0, call.limit, step):
@@ -135,10 +134,7 @@ def _prepare(call: AttendCall, first: int, stop: int, page_step: int, row_step: 
     _gather_inputs[(len(nope), _PARTS)](
         *(nope, *nope.stride()[:2], rope, *rope.stride()[:2], q, nope.shape[1]),
         *(picks, picks.stride(0), picks.shape[1], rows, width, first),
-        *(tokens.table, tokens.table.stride(0), tokens.shape.page_size, tokens.rows, tokens.slots, tokens.visible),
-        *(tokens.prefixes, tokens.ancestors if tokens.shape.trees else None),
-        *(tokens.faults, call.cache.num_slots, call.cache.page_size),
-        *(page_step, row_step),
+        *(visibility.facts_of(tokens, call.cache.num_slots), call.cache.page_size, page_step, row_step),
         HEADS=0 if q.data_ptr() == nope.data_ptr() else heads // _PARTS,
     )
     return q, rows
@@ -170,16 +166,7 @@ def _gather_inputs(
     rows_out: tl.tensor,
     width: tl.int32,
     first: tl.int32,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    table_page: tl.int32,
-    table_rows: tl.tensor,
-    slots: tl.tensor,
-    visible: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
-    faults: tl.tensor,
-    cache_slots: tl.int32,
+    facts: tl.tuple,
     cache_page: tl.int32,
     page_step: tl.int32,
     row_step: tl.int32,
@@ -187,16 +174,10 @@ def _gather_inputs(
 ) -> None:
     """A program takes a share of one token's picks, and HEADS of its padded heads."""
     local, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    token = first + local
-    length = tl.where(visibility.is_live(tl.load(slots + token), cache_slots), tl.load(visible + token), 0)
-    request_row = tl.load(table_rows + token)
-    table_row = table + request_row.to(tl.int64) * table_stride
     for start in range(part * 256, width, parts * 256):
         column = start + tl.arange(0, 256)
         pick = tl.load(picks + local * picks_stride + column, column < given, -1)
-        slot = visibility.locate_picks(
-            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults, request_row
-        )
+        slot = visibility.locate_picks(facts, first + local, True, pick)
         row = slot // cache_page * page_step + slot % cache_page * row_step
         tl.store(rows_out + local * width + column, tl.where(slot < 0, -1, row), column < width)
     if HEADS > 0:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...kernels.launch import blocks, padded
-from ...ops import AttendCall, Kernel, Kernels, Problem
-from ...target import Target
+from ...ops import AttendCall, Kernels, Problem
 from ..shared import attend as shared
 from ..shared import vendor
 
@@ -30,8 +30,8 @@ class Adapter(NamedTuple):
         # Before that argument its semaphores lay in the workspace, which had to be zeroed and kept between calls.
         if "multi_ctas_kv_counter_buffer" not in inspect.signature(decode).parameters:
             raise UnsupportedError("needs FlashInfer 0.6.18 or later")
-        run, objections = functools.partial(attend, decode, target.units), self.objections
-        return {"attend": Kernel(run, objections, vendor.never, rounds_queries=self.fp8_queries)}
+        run = functools.partial(attend, decode, target.units)
+        return {"attend": shared.kernel(run, self.objections, self.fp8_queries)}
 
     def objections(self, problem: Problem) -> list[str]:
         assert problem.cache is not None

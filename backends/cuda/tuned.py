@@ -7,10 +7,10 @@ they reach tcgen05 and spill nothing.
 import torch
 import triton
 
+from ...devices.target import Target
 from ...kernels import provider
 from ...kernels.settings import Settings, Tiling
 from ...ops import Kernels
-from ...target import Target
 
 
 def load(target: Target) -> Kernels:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...ops import AttendCall, Kernel, Kernels, Problem
-from ...target import Target
 from ..shared import attend as shared
 from ..shared import topk, vendor
 from . import aiter_scores, tuned
@@ -32,22 +32,22 @@ class Adapter(NamedTuple):
         # Under AITER_TRITON_ONLY=1 it has neither its assembly nor its HIP operations.
         if hasattr(aiter, "mla"):
             run = functools.partial(attend, aiter.mla.mla_decode_fwd, target.units)
-            kernels["attend"] = Kernel(run, self.objections, vendor.never, rounds_queries=self.fp8_queries)
+            kernels["attend"] = shared.kernel(run, self.objections, self.fp8_queries)
         if hasattr(aiter, "top_k_per_row_decode"):
             stable = "stable" in inspect.signature(aiter.top_k_per_row_decode).parameters
             select = functools.partial(topk.topk, functools.partial(_select, aiter.top_k_per_row_decode))
             unstable = ["this aiter's top-k has no `stable`, so it breaks ties at random"]
-            kernels["topk"] = Kernel(select, topk.objections if stable else lambda _: unstable, vendor.never)
+            kernels["topk"] = Kernel(select, topk.objections if stable else lambda _: unstable)
         scorer = aiter_scores.Scorer(
             importlib.import_module("aiter.ops.triton.attention.pa_mqa_logits").deepgemm_fp8_paged_mqa_logits,
             importlib.import_module("aiter.ops.triton.attention.fp8_mqa_logits").fp8_mqa_logits,
             tuned.settings(target),
         )
-        return kernels | {"score": Kernel(scorer, aiter_scores.objections, vendor.never)}
+        return kernels | {"score": Kernel(scorer, aiter_scores.objections, index_formats=("fp8", "fp8_preshuffled"))}
 
     def objections(self, problem: Problem) -> list[str]:
-        assert problem.cache is not None
-        near = "latent" not in problem.cache.far, "needs latent rows within 2 GiB, as its offsets are 32-bit"
+        assert problem.placement
+        near = "latent" not in problem.placement.far, "needs latent rows within 2 GiB, as its offsets are 32-bit"
         return shared.objections(self.fp8_queries, problem) + vendor.unmet([near])
 
 

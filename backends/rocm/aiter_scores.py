@@ -8,12 +8,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ...contract.formats import INDEX_FORMATS
 from ...kernels import fp8, visibility
 from ...kernels.launch import blocks, launchable, padded
 from ...kernels.quantise import quantise_queries
 from ...kernels.settings import Settings
 from ...ops import Problem, ScoreCall, TopkCall
-from ...tokens import Shape
 from ..shared import vendor
 from ..shared.scores import checked_pages, finished
 
@@ -28,24 +28,23 @@ _KEYS, _SCORES = tl.constexpr(64), tl.constexpr(1024)  # copied at once
 
 
 def objections(problem: Problem) -> list[str]:
-    config, cache, plan = problem.config, problem.cache, problem.plan
-    assert config is not None and cache is not None and plan is not None
+    config, cache, plan, placement = problem.config, problem.cache, problem.plan, problem.placement
+    assert config and cache and plan and placement
     shuffled = cache.index_format == "fp8_preshuffled"
     return vendor.unmet(
         [
-            (cache.index_format != "plain", "needs fp8 index keys"),
             (cache.fp8 == problem.target.fp8, f"needs {problem.target.fp8}, not {cache.fp8}"),
             (
                 cache.index_format != "fp8" or cache.page_size == 1,
                 f"would misread unshuffled pages of {cache.page_size}: use 'fp8_preshuffled', or a page_size of 1",
             ),
             (not shuffled or cache.page_size in _SHUFFLED_PAGES, "needs a page_size that is a power of two"),
-            (not shuffled or cache.index_alignment == 16, "needs pages on 16-byte boundaries"),
+            (not shuffled or placement.index_alignment == 16, "needs pages on 16-byte boundaries"),
             (plan.page_size == cache.page_size, "needs a table of the cache's pages, not of slots"),
             (config.index_dim == _DIM, f"needs an index_dim of {_DIM}"),
             (config.index_heads <= 64, "needs at most 64 index heads"),
             (not problem.batch_invariant, "chooses its kernel by the size of the batch"),
-            ("index" not in cache.far, "needs index keys within 2 GiB, as its offsets are 32-bit"),
+            ("index" not in placement.far, "needs index keys within 2 GiB, as its offsets are 32-bit"),
         ]
     )
 
@@ -58,15 +57,15 @@ class Scorer:
 
     def __call__(self, call: ScoreCall) -> Iterator[TopkCall]:
         codes, weights = quantise_queries(self.settings, call, padded(call.index_q.shape[1], _LEAST_HEADS))
-        width = max(1, blocks(call.tokens.shape.capacity, _CHUNK)) * _CHUNK
-        passes = self._from_copy if _gathers(call.tokens.shape, width) else self._from_pages
-        return passes(call, codes.view(call.cache._layout.fp8), weights, width)
+        width = max(1, blocks(call.tokens.limits.capacity, _CHUNK)) * _CHUNK
+        passes = self._from_copy if _gathers(call, width) else self._from_pages
+        return passes(call, codes.view(call.cache.layout.fp8), weights, width)
 
     def _from_pages(self, call: ScoreCall, queries: Tensor, weights: Tensor, width: int) -> Iterator[TopkCall]:
-        index, page = call.cache._index, call.cache.page_size
+        index, page = call.cache.index_pages, call.cache.page_size
         assert index is not None
-        keys = index.unflatten(1, (page, 1, _DIM + 4))
-        step = _tokens_that_fit(call.tokens.shape.workspace_bytes, width + 2 * width // page)
+        keys = index.unflatten(1, (page, 1, -1))
+        step = _tokens_that_fit(call.tokens.limits.workspace_bytes, width + 2 * width // page)
         scratch = weights.new_empty((min(step, call.num_tokens), width))
         for rows in vendor.chunks(call.num_tokens, step):
             pages, lengths = checked_pages(call, rows, width)
@@ -83,7 +82,7 @@ class Scorer:
     def _from_copy(self, call: ScoreCall, queries: Tensor, weights: Tensor, width: int) -> Iterator[TopkCall]:
         keys, scales, starts, lengths = _gather(call, width)
         # aiter allocates its scores, so two passes' are alive at once.
-        step = _tokens_that_fit(call.tokens.shape.workspace_bytes - keys.nbytes - scales.nbytes, 2 * len(keys) + width)
+        step = _tokens_that_fit(call.tokens.limits.workspace_bytes - keys.nbytes - scales.nbytes, 2 * len(keys) + width)
         scratch, stops = weights.new_empty((min(step, call.num_tokens), width)), starts + lengths
         for rows in vendor.chunks(call.num_tokens, step):
             wide = self.ragged(
@@ -94,11 +93,12 @@ class Scorer:
             yield finished(call, scores, lengths[rows], rows.start)
 
 
-def _gathers(shape: Shape, width: int) -> bool:
+def _gathers(call: ScoreCall, width: int) -> bool:
     """Whether the plan is for prefills, with room for the longest keys that its table allows."""
+    shape, key_bytes = call.tokens.limits, INDEX_FORMATS["fp8"].width(call.cache.config)
     room = min(shape.workspace_bytes // 4, MOST_SCORES)
     is_prefill = shape.max_tokens >= _PREFILL_TOKENS * shape.max_requests
-    return is_prefill and shape.max_requests * width * (_DIM + 4) <= room
+    return is_prefill and shape.max_requests * width * key_bytes <= room
 
 
 def _tokens_that_fit(room: int, words_each: int) -> int:
@@ -107,10 +107,10 @@ def _tokens_that_fit(room: int, words_each: int) -> int:
 
 def _gather(call: ScoreCall, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The requests' keys and scales end to end, and for each token where its own start and how many it scores."""
-    tokens, cache, count, index = call.tokens, call.cache, call.num_tokens, call.cache._index
+    tokens, cache, count, index = call.tokens, call.cache, call.num_tokens, call.cache.index_pages
     assert index is not None
-    rows, slots, requests = tokens.rows[:count], tokens.slots[:count], tokens.shape.max_requests
-    scored = (slots >= 0) & (slots < cache.num_slots) & (tokens.positions[:count] >= tokens.shape.topk)
+    rows, slots, requests = tokens.rows[:count], tokens.slots[:count], tokens.limits.max_requests
+    scored = (slots >= 0) & (slots < cache.num_slots) & (tokens.positions[:count] >= tokens.limits.topk)
     lengths = tokens.visible[:count] * scored
     # A run of tokens with one row of the table shares its keys. Padding after the last request may be one run more.
     run = (rows.diff(prepend=rows[:1]) != 0).cumsum(0).clamp_(max=requests)
@@ -120,11 +120,11 @@ def _gather(call: ScoreCall, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor
     keys, scales = index.new_empty((requests * width, _DIM)), index.new_empty(requests * width, dtype=torch.float32)
     _copy_keys[(requests + 1, _PARTS)](
         *(index, index.stride(0), keys, scales, run_rows, run_starts, run_lengths),
-        *(tokens.table, tokens.table.stride(0), cache.num_slots),
+        visibility.facts_of(tokens, cache.num_slots),
         PAGE=cache.page_size,
         DIM=_DIM,
     )
-    return keys.view(cache._layout.fp8), scales, run_starts[run] * scored, lengths.clamp(min=1)
+    return keys.view(cache.layout.fp8), scales, run_starts[run] * scored, lengths.clamp(min=1)
 
 
 @launchable("index", "page_stride", "keys_out")
@@ -136,20 +136,18 @@ def _copy_keys(
     rows: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    cache_slots: tl.int32,
+    facts: tl.tuple,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
     """A program takes a share of one run's keys. For a page outside the cache it copies slot 0, to be hidden later."""
     run, dims = tl.program_id(0), tl.arange(0, DIM)
-    table_row = table + tl.load(rows + run).to(tl.int64) * table_stride
+    table_row = tl.load(rows + run)
     start, length = tl.load(starts + run), tl.load(lengths + run)
     for first in range(tl.program_id(1) * _KEYS, length, tl.num_programs(1) * _KEYS):
         position = first + tl.arange(0, _KEYS)
         wanted = position < length
-        slot = tl.maximum(visibility.locate(table_row, position, wanted, PAGE, cache_slots), 0)
+        slot = tl.maximum(visibility.locate(facts, table_row, position, wanted), 0)
         pages = index + (slot // PAGE).to(tl.int64) * page_stride
         keys = tl.load(pages[:, None] + fp8.key_bytes(slot % PAGE, dims, DIM, PAGE > 1))
         scales = tl.load((pages + PAGE * DIM).to(tl.pointer_type(tl.float32)) + slot % PAGE)

@@ -8,10 +8,10 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from ...devices.target import Target
 from ...kernels import provider
 from ...kernels.settings import Settings, Tiling
 from ...ops import Kernels, Problem
-from ...target import Target
 
 # Four waves side by side take a step's 64 keys, and a rank's few heads fill a tile of 16 where they would not fill 32.
 _MFMA_16 = {"matrix_instr_nonkdim": 16}

@@ -1,12 +1,14 @@
 """What goes before and after a library's sparse attention that takes each token as a sequence of listed slots."""
 
+from collections.abc import Callable
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ...kernels import visibility
 from ...kernels.launch import launchable
-from ...ops import AttendCall, Problem
+from ...ops import AttendCall, Kernel, Problem
 from . import vendor
 
 NOPE, ROPE = 512, 64
@@ -14,25 +16,25 @@ MOST_HEADS = 128
 _BLOCK = tl.constexpr(512)
 
 
+def kernel(run: Callable[[AttendCall], None], objections: Callable[[Problem], list[str]], fp8_queries: bool) -> Kernel:
+    formats = ("fp8_raw",) if fp8_queries else ("plain", "fp8_raw")
+    return Kernel(run, objections, rounds_queries=fp8_queries, latent_formats=formats)
+
+
 def objections(fp8_queries: bool, problem: Problem) -> list[str]:
     """Such libraries compute in the cache's own type, so a raw fp8 cache has a provider of its own, to be asked for."""
-    config, cache = problem.config, problem.cache
-    assert config is not None and cache is not None
-    if fp8_queries:
-        stored = cache.latent_format == "fp8_raw", f"reads 'fp8_raw' rows, not '{cache.latent_format}'"
-    elif cache.latent_format == "fp8_raw":
-        stored = False, "would round queries to fp8 for 'fp8_raw' rows; to allow that, add '-fp8' to its name"
-    else:
-        stored = cache.latent_format == "plain", f"reads 'plain' rows, not '{cache.latent_format}'"
+    config, cache, placement = problem.config, problem.cache, problem.placement
+    assert config and cache and placement
+    rounding = "would round queries to fp8 for 'fp8_raw' rows; to allow that, add '-fp8' to its name"
     return vendor.unmet(
         [
-            stored,
+            (fp8_queries or cache.latent_format == "plain", rounding),
             (not fp8_queries or cache.fp8 == problem.target.fp8, f"needs {problem.target.fp8}, not {cache.fp8}"),
             ((config.latent_dim, config.rope_dim) == (NOPE, ROPE), f"needs rows of {NOPE} + {ROPE} values"),
             (config.heads <= MOST_HEADS, f"needs at most {MOST_HEADS} heads"),
             (problem.dtype == torch.bfloat16, "needs bf16 queries"),
             (
-                cache.latent_contiguous and cache.latent_alignment == 16,
+                placement.latent_contiguous and placement.latent_alignment == 16,
                 "needs a contiguous cache on a 16-byte boundary",
             ),
             (not (problem.sink or problem.lse), "takes no sink and gives no lse"),
@@ -43,9 +45,9 @@ def objections(fp8_queries: bool, problem: Problem) -> list[str]:
 
 def rows(call: AttendCall) -> Tensor:
     """The cache's pages, typed as the library expects."""
-    pages = call.cache._latent
+    pages = call.cache.latent_pages
     assert pages is not None
-    return pages.view(call.cache._layout.fp8) if pages.dtype == torch.uint8 else pages
+    return pages.view(call.cache.layout.fp8) if pages.dtype == torch.uint8 else pages
 
 
 def queries(call: AttendCall, which: slice, heads: int, dtype: torch.dtype) -> Tensor:
@@ -65,8 +67,7 @@ def list_slots(call: AttendCall, which: slice, out: Tensor | None = None, starts
     counts = picks.new_empty(len(picks))
     _list_slots[(len(picks),)](
         *(picks, picks.stride(0), picks.shape[1], which.start, counts, out, starts),
-        *(tokens.table, tokens.table.stride(0), tokens.shape.page_size, tokens.rows, tokens.slots, tokens.visible),
-        *(tokens.prefixes, tokens.ancestors if tokens.shape.trees else None, tokens.faults, call.cache.num_slots),
+        visibility.facts_of(tokens, call.cache.num_slots),
     )
     return counts
 
@@ -87,31 +88,17 @@ def _list_slots(
     counts: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    table_page: tl.int32,
-    table_rows: tl.tensor,
-    slots: tl.tensor,
-    visible: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
-    faults: tl.tensor,
-    cache_slots: tl.int32,
+    facts: tl.tuple,
 ) -> None:
     """A program takes one token."""
     local = tl.program_id(0).to(tl.int64)
     token, count = first + local, 0
-    length = tl.where(visibility.is_live(tl.load(slots + token), cache_slots), tl.load(visible + token), 0)
-    request_row = tl.load(table_rows + token)
-    table_row = table + request_row.to(tl.int64) * table_stride
     if out is not None:
         out += tl.load(starts + local)
     for start in range(0, width, _BLOCK):
         column = start + tl.arange(0, _BLOCK)
         pick = tl.load(picks + local * pick_stride + column, column < width, -1)
-        slot = visibility.locate_picks(
-            pick, token, length, prefixes, ancestors, table_row, table_page, cache_slots, faults, request_row
-        )
+        slot = visibility.locate_picks(facts, token, True, pick)
         found = (slot >= 0).to(tl.int32)
         if out is not None:
             tl.store(out + count + tl.cumsum(found, 0) - 1, slot, slot >= 0)

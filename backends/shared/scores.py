@@ -5,6 +5,8 @@ table and knows nothing of trees. So one launch before it copies the checked pag
 may not see.
 """
 
+from dataclasses import replace
+
 import triton.language as tl
 from torch import Tensor
 
@@ -15,27 +17,19 @@ from ...ops import ScoreCall, TopkCall
 
 def checked_pages(call: ScoreCall, rows: slice, width: int) -> tuple[Tensor, Tensor]:
     """Each token's pages, all inside the cache, and its length: 1 if it needs no scores, since 0 is often fatal."""
-    tokens, count, page = call.tokens, rows.stop - rows.start, call.tokens.shape.page_size
+    tokens, count, page = call.tokens, rows.stop - rows.start, call.tokens.limits.page_size
     pages, lengths = (tokens.slots.new_empty((count, columns)) for columns in (width // page, 1))
-    _copy_pages[(count,)](
-        *(pages, pages.stride(0), lengths, rows.start, tokens.table, tokens.table.stride(0), tokens.rows),
-        *(tokens.slots, tokens.positions, tokens.visible, tokens.shape.topk, call.cache.num_slots),
-        PAGE=page,
-    )
+    facts = visibility.facts_of(tokens, call.cache.num_slots)
+    _copy_pages[(count,)](pages, pages.stride(0), lengths, rows.start, facts, tokens.limits.topk)
     return pages, lengths
 
 
 def finished(call: ScoreCall, scores: Tensor, lengths: Tensor, first: int) -> TopkCall:
     """The pass that holds the scores of the tokens from `first` on. The last pass takes the padding rows too."""
-    tokens = call.tokens
-    _hide[(len(scores),)](
-        *(scores, scores.stride(0), lengths, first, tokens.table, tokens.table.stride(0), tokens.rows),
-        *(tokens.prefixes, tokens.ancestors, tokens.faults, call.cache.num_slots),
-        PAGE=tokens.shape.page_size,
-        TREES=tokens.shape.trees,
-    )
+    facts = visibility.facts_of(call.tokens, call.cache.num_slots)
+    _hide[(len(scores),)](scores, scores.stride(0), lengths, first, facts)
     dense = call.dense(scores, first)
-    return dense._replace(out=call.out[first:]) if first + len(scores) == call.num_tokens else dense
+    return replace(dense, out=call.out[first:]) if first + len(scores) == call.num_tokens else dense
 
 
 @launchable()
@@ -44,27 +38,19 @@ def _copy_pages(
     pages_stride: tl.int64,
     lengths_out: tl.tensor,
     first: tl.int32,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    table_rows: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    visible: tl.tensor,
+    facts: tl.tuple,
     topk: tl.int32,
-    cache_slots: tl.int32,
-    PAGE: tl.constexpr,
 ) -> None:
     """A program takes one token."""
     local = tl.program_id(0).to(tl.int64)
-    token = first + local
-    scored = visibility.is_live(tl.load(slots + token), cache_slots) & (tl.load(positions + token) >= topk)
-    length = tl.where(scored, tl.load(visible + token), 1)
+    PAGE: tl.constexpr = facts.TABLE_PAGE
+    scored, table_row = visibility.scored_length(facts, first + local, True, topk), tl.load(facts.rows + first + local)
+    length = tl.maximum(scored, 1)
     tl.store(lengths_out + local, length)
-    table_row = table + tl.load(table_rows + token).to(tl.int64) * table_stride
     for start in range(0, tl.cdiv(length, PAGE), 1024):
         column = start + tl.arange(0, 1024)
         used = column * PAGE < length
-        slot = visibility.locate(table_row, column * PAGE, used & scored, PAGE, cache_slots)
+        slot = visibility.locate(facts, table_row, column * PAGE, used & (scored > 0))
         tl.store(pages_out + local * pages_stride + column, tl.maximum(slot, 0) // PAGE, used)
 
 
@@ -74,30 +60,23 @@ def _hide(
     scores_stride: tl.int64,
     lengths: tl.tensor,
     first: tl.int32,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    table_rows: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
-    faults: tl.tensor,
-    cache_slots: tl.int32,
-    PAGE: tl.constexpr,
-    TREES: tl.constexpr,
+    facts: tl.tuple,
 ) -> None:
     """A program takes one token, and writes -inf over pages outside the cache and over other branches of its tree."""
     local = tl.program_id(0).to(tl.int64)
     token, row, length = first + local, scores + local * scores_stride, tl.load(lengths + local)
     length = tl.where(length > 1, length, 0)
-    table_row = table + tl.load(table_rows + token).to(tl.int64) * table_stride
+    table_row = tl.load(facts.rows + token)
+    PAGE: tl.constexpr = facts.TABLE_PAGE
     for start in range(0, length, 1024 * PAGE):
         position = start + tl.arange(0, 1024) * PAGE
-        lost = (position < length) & (visibility.locate(table_row, position, position < length, PAGE, cache_slots) < 0)
+        lost = (position < length) & (visibility.locate(facts, table_row, position, position < length) < 0)
         if tl.max(lost.to(tl.int32)) > 0:
-            visibility.raise_fault(faults, visibility.SLOT_FAULT, lost, tl.load(table_rows + token))
+            visibility.raise_fault(facts.faults, visibility.SLOT_FAULT, lost, table_row)
             for offset in range(PAGE):
                 tl.store(row + position + offset, float("-inf"), lost)
-    if TREES:
-        prefix = tl.load(prefixes + token)
+    if facts.TREES:
+        prefix = tl.load(facts.prefixes + token)
         node = prefix + tl.arange(0, 64)
-        off_branch = ~visibility.on_branch(node, prefix, tl.load(ancestors + token))
+        off_branch = ~visibility.on_branch(node, prefix, tl.load(facts.ancestors + token))
         tl.store(row + node, float("-inf"), (node < length) & off_branch)

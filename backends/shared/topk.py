@@ -38,11 +38,11 @@ def topk(select: Select, call: TopkCall) -> None:
     # Whole vectors in each row let it use its widest loads.
     scores = call.scores.new_empty((rows, blocks(width, 4) * 4))
     lengths, offsets = call.lengths.new_empty(rows), call.lengths.new_empty(rows)
-    facts = (None,) * 4 if tokens is None else (tokens.slots, tokens.positions, tokens.prefixes, tokens.ancestors)
+    facts = tokens and visibility.facts_of(tokens, call.cache_slots)
     _clean[(rows, min(blocks(width, _BLOCK), _MOST_PARTS))](
         *(call.scores, call.scores.stride(0), width, call.lengths, scores, scores.stride(0), lengths, offsets),
-        *(*facts, call.first_token, call.cache_slots, k),
-        TREES=tokens is not None and tokens.shape.trees,
+        *(facts, call.first_token, k),
+        TREES=tokens is not None and tokens.limits.trees,
         BLOCK=_BLOCK,
     )
     picks = select(scores, offsets, lengths, k)
@@ -59,12 +59,8 @@ def _clean(
     out_stride: tl.int64,
     lengths_out: tl.tensor,
     offsets_out: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
+    facts: tl.tuple,
     first_token: tl.int32,
-    cache_slots: tl.int32,
     k: tl.int32,
     TREES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -73,9 +69,9 @@ def _clean(
     row = tl.program_id(0).to(tl.int64)
     length, token = tl.minimum(tl.maximum(tl.load(lengths + row), 0), width), first_token + row
     readable = length
-    if slots is not None:
-        length = tl.where(visibility.is_live(tl.load(slots + token), cache_slots), length, 0)
-        readable = tl.where(tl.load(positions + token) < k, 0, length)
+    if facts is not None:
+        length = tl.where(visibility.seen_length(facts, token, True) > 0, length, 0)
+        readable = tl.where(tl.load(facts.positions + token) < k, 0, length)
     if tl.program_id(1) == 0:
         tl.store(lengths_out + row, length)
         tl.store(offsets_out + row, 0)
@@ -84,7 +80,7 @@ def _clean(
         values = tl.load(scores + row * stride + position, position < readable, 0.0)
         allowed = values == values
         if TREES:
-            allowed &= visibility.on_branch(position, tl.load(prefixes + token), tl.load(ancestors + token))
+            allowed &= visibility.on_branch(position, tl.load(facts.prefixes + token), tl.load(facts.ancestors + token))
         values = tl.where(values.to(tl.int32, bitcast=True) << 1 == 0, 0.0, values)
         tl.store(scores_out + row * out_stride + position, tl.where(allowed, values, float("-inf")), position < length)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from ...errors import UnsupportedError
-from ...ops import Problem
 
 
 def library(name: str) -> ModuleType:
@@ -18,10 +17,6 @@ def library(name: str) -> ModuleType:
 
 def unmet(needs: Iterable[tuple[bool, str]]) -> list[str]:
     return [reason for met, reason in needs if not met]
-
-
-def never(problem: Problem) -> bool:
-    return False
 
 
 def chunks(count: int, step: int) -> Iterator[slice]:

@@ -11,8 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from portable_nsa import target
-from portable_nsa.target import Target
+from portable_nsa.devices import target
+from portable_nsa.devices.target import Target
 
 CARDS = {
     "gfx950": Target("rocm", "gfx950", 256, 160 << 10),  # MI355X

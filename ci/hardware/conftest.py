@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from portable_nsa import dispatch
+from portable_nsa.runtime import dispatch
 
 from . import cards, emulator
 

@@ -8,10 +8,10 @@ Tiles, splits and the number of programs are AMD's. A wave of 64 lanes becomes a
 import dataclasses
 
 from portable_nsa.backends.rocm import tuned
+from portable_nsa.devices.target import Target
 from portable_nsa.kernels import provider
 from portable_nsa.kernels.settings import Tiling
 from portable_nsa.ops import Kernels
-from portable_nsa.target import Target
 
 from .cards import CARDS
 

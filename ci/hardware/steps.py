@@ -7,10 +7,11 @@ import torch
 from triton.compiler import CompiledKernel
 
 import portable_nsa as nsa
-from portable_nsa import dispatch, target
-from portable_nsa.bench.scene import GPU_PAGES
+from portable_nsa.bench.data import GPU_PAGES
 from portable_nsa.bench.workloads import PAGE_SIZE, Workload
-from portable_nsa.target import Target
+from portable_nsa.devices import target
+from portable_nsa.devices.target import Target
+from portable_nsa.runtime import dispatch
 
 from . import cards
 

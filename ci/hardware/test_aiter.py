@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from portable_nsa import Config, dispatch, selfcheck, target
-from portable_nsa.conformance.subject import execute
+from portable_nsa import Config
+from portable_nsa.conformance.execution import execute
+from portable_nsa.devices import target
+from portable_nsa.runtime import providers, selfcheck
 
 from .aiter_cases import CASES
 
@@ -28,7 +30,7 @@ def aiter(aiter_checkout, emulated, monkeypatch):
 
 
 def test_its_scores_pass_the_self_check(aiter, emulated):
-    kernel = dispatch.load(dispatch.find("aiter"), target.CPU)["score"]
+    kernel = providers.load(providers.find("aiter"), target.CPU)["score"]
     assert selfcheck.failure("score", kernel, target.CPU, Config(8, 32, 0.0625, topk=64), torch.device("cpu")) is None
     assert {"paged" in kernel.name for kernel, _, _ in emulated if "mqa_logits" in kernel.name} == {True, False}
 

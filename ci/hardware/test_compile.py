@@ -7,9 +7,9 @@ import pytest
 import torch
 import triton
 
-from portable_nsa import dispatch, selfcheck
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
 from portable_nsa.ops import OPERATIONS
+from portable_nsa.runtime import providers, selfcheck
 
 from . import steps
 from .cards import CARDS
@@ -62,7 +62,7 @@ def test_tree_over_preshuffled_keys(arch):
 def test_the_self_check_compiles_for_blackwell(operation):
     """Otherwise the provider would step aside on every B200. The emulator runs AMD's."""
     card, config, failures = CARDS["sm_100"], WORKLOADS["1"].config, []
-    kernel, reference = (dispatch.load(dispatch.find(name), card)[operation] for name in ("cuda", "reference"))
+    kernel, reference = (providers.load(providers.find(name), card)[operation] for name in ("cuda", "reference"))
 
     def compile_then_answer(call):
         list(kernel.run(call) or ())
@@ -76,7 +76,7 @@ def test_the_self_check_compiles_for_blackwell(operation):
 
 
 def test_only_hopper_gets_its_kernels(arch):
-    refusal = dispatch.load(dispatch.find("hopper"), CARDS[arch])
+    refusal = providers.load(providers.find("hopper"), CARDS[arch])
     assert (refusal == f"serves sm_90, not {arch}") == (arch != "sm_90")
 
 

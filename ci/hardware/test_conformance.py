@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch, target
 from portable_nsa.conformance.case import Size
 from portable_nsa.conformance.cases import CASES
-from portable_nsa.conformance.subject import execute
+from portable_nsa.conformance.execution import execute
+from portable_nsa.devices import target
 from portable_nsa.ops import OPERATIONS
+from portable_nsa.runtime import dispatch
 
 from .cards import CARDS
 

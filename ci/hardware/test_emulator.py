@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from portable_nsa import target
-from portable_nsa.conformance.case import Mismatch
 from portable_nsa.conformance.cases import CASES
-from portable_nsa.conformance.subject import execute
+from portable_nsa.conformance.execution import execute
+from portable_nsa.devices import target
+from portable_nsa.reference.compare import Mismatch
 
 from . import emulator
 from .emulator import machine

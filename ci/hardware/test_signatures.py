@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa import dispatch
 from portable_nsa.backends.rocm import aiter
 from portable_nsa.backends.shared import vendor
+from portable_nsa.runtime import dispatch, providers
 
 from . import steps
 from .cards import CARDS
@@ -38,10 +38,10 @@ class Signed:
 
 @pytest.fixture(autouse=True)
 def forget_providers():
-    dispatch.load.cache_clear()
+    providers.load.cache_clear()
     dispatch.choose.cache_clear()
     yield
-    dispatch.load.cache_clear()
+    providers.load.cache_clear()
     dispatch.choose.cache_clear()
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import dispatch
-from ..conformance.case import Mismatch
 from ..reference.accept import distribution
+from ..reference.compare import Mismatch
+from ..runtime import dispatch
 from ..speculation import Accepted, accept
 from .peers import first_line, load
 from .timing import time_us
@@ -41,14 +41,14 @@ MODES = (
 )
 
 
-class Step(NamedTuple):
+class AcceptWorkload(NamedTuple):
     drafts: Tensor
     logits: Tensor
     draft_probs: Tensor
     uniforms: Tensor
 
     @classmethod
-    def make(cls, requests: int, vocabulary: int, device: torch.device) -> "Step":
+    def make(cls, requests: int, vocabulary: int, device: torch.device) -> "AcceptWorkload":
         """Gaussian fp32 logits in which one token stands out, which most drafts guess.
 
         The rest is flat, so top-p keeps tens of thousands of tokens: the hard case for finding its cut-off.
@@ -69,7 +69,7 @@ def measure(device: torch.device, kernels: dispatch.Choice = "auto", peers: bool
     flashinfer = load(["flashinfer"])[0].get("flashinfer") if peers and on_gpu else None
     vocabulary, rows = VOCABULARY if on_gpu else CPU_VOCABULARY, []
     for requests in REQUESTS if on_gpu else CPU_REQUESTS:
-        step = Step.make(requests, vocabulary, device)
+        step = AcceptWorkload.make(requests, vocabulary, device)
         for mode in MODES:
             options: dict[str, Any] = {"temperature": mode.temperature, "top_p": mode.top_p}
             options["draft_probs"] = step.draft_probs if mode.with_probs else None
@@ -108,7 +108,7 @@ def check(result: Accepted, drafts: Tensor, logits: Tensor, uniforms: Tensor, **
         raise Mismatch(f"accept: request {request} got {got}, but the reference gives {least} to {most}")
 
 
-def _fastest_peer(step: Step, mode: Mode, flashinfer: ModuleType | None) -> Row:
+def _fastest_peer(step: AcceptWorkload, mode: Mode, flashinfer: ModuleType | None) -> Row:
     times, failures = {}, {}
     if not mode.temperature:
         times["torch.argmax"] = time_us([lambda: step.logits.argmax(-1)], step.logits.device)
@@ -129,7 +129,11 @@ def _fastest_peer(step: Step, mode: Mode, flashinfer: ModuleType | None) -> Row:
 
 
 def _chain(
-    flashinfer: ModuleType, softmax: Callable[[Tensor], Tensor], step: Step, drafts: Tensor, top_p: float | None
+    flashinfer: ModuleType,
+    softmax: Callable[[Tensor], Tensor],
+    step: AcceptWorkload,
+    drafts: Tensor,
+    top_p: float | None,
 ) -> Any:
     probs = softmax(step.logits.flatten(0, 1))
     if top_p is not None:
@@ -138,7 +142,7 @@ def _chain(
     return sample(step.draft_probs, drafts, probs.view_as(step.logits), seed=1, offset=0)[0]
 
 
-def _check_chain(tokens: Tensor, step: Step, mode: Mode) -> None:
+def _check_chain(tokens: Tensor, step: AcceptWorkload, mode: Mode) -> None:
     """The peer draws its own uniforms, so this only requires drafts and then one token, all possible for the target."""
     emitted = tokens >= 0
     follows_drafts = (tokens[:, :-1] == step.drafts[:, 1:]) | ~emitted[:, 1:]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .scene import Scene
+from ..contract.formats import INDEX_FORMATS
+from .data import WorkloadData
 from .timing import time_us
 
 
@@ -32,28 +33,28 @@ def ceilings(device: torch.device) -> Ceilings | None:
     return Ceilings(read=values.nbytes / time_us([values.sum]))
 
 
-def distinct_rows(scene: Scene, picks: Tensor) -> int:
+def distinct_rows(data: WorkloadData, picks: Tensor) -> int:
     """The cache rows that one call reads, a row that several tokens pick counted once."""
-    contexts = scene.workload.contexts
+    contexts = data.workload.contexts
     read = torch.zeros(len(contexts), max(contexts) + 1, dtype=torch.bool, device=picks.device)
     return int(read.scatter_(1, picks.view(len(contexts), -1).long() + 1, True)[:, 1:].sum())
 
 
-def floor_us(scene: Scene, distinct: int, limits: Ceilings) -> float | None:
+def floor_us(data: WorkloadData, distinct: int, limits: Ceilings) -> float | None:
     """For scores and for attention, the larger of bytes over bandwidth and operations over rate. Top-k is free."""
     if limits.gather is None or limits.bf16 is None or limits.fp8 is None:
         return None
-    config, latent = scene.config, scene.cache.latent
+    config, latent = data.config, data.cache.latent
     assert latent is not None
-    keys = sum(context for context in scene.workload.contexts if context > config.topk)
-    dots = int(scene.visible[scene.visible > config.topk].sum()) * config.index_heads
-    score = max(keys * (config.index_dim + 4) / limits.read, dots * 2 * config.index_dim / limits.fp8)
-    picks, row_bytes = int(scene.visible.clamp(max=config.topk).sum()), latent[0, 0].nbytes
+    keys = sum(context for context in data.workload.contexts if context > config.topk)
+    dots = int(data.visible[data.visible > config.topk].sum()) * config.index_heads
+    score = max(keys * INDEX_FORMATS["fp8"].width(config) / limits.read, dots * 2 * config.index_dim / limits.fp8)
+    picks, row_bytes = int(data.visible.clamp(max=config.topk).sum()), latent[0, 0].nbytes
     operations = picks * config.heads * 2 * (2 * config.latent_dim + config.rope_dim)
     return score + max(distinct * row_bytes / limits.read, picks * row_bytes / limits.gather, operations / limits.bf16)
 
 
-def allowance_us(scene: Scene, limits: Ceilings) -> float:
+def allowance_us(data: WorkloadData, limits: Ceilings) -> float:
     """One launch that reads the bf16 queries and their weights, and writes fp8 queries and scaled weights."""
-    moved = scene.index_q.nbytes + scene.index_q.numel() + 2 * scene.weights.nbytes
+    moved = data.index_q.nbytes + data.index_q.numel() + 2 * data.weights.nbytes
     return _QUANTISE_LAUNCH_US + moved / limits.read

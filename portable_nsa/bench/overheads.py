@@ -10,11 +10,11 @@ import time
 
 import torch
 
-from .. import dispatch
-from ..conformance.case import Mismatch
+from ..devices.target import current
 from ..errors import UnsupportedError
-from ..plan import current
-from .scene import Pool, Scene
+from ..reference.compare import Mismatch
+from ..runtime import dispatch
+from .data import SharedCaches, WorkloadData
 from .stages import Stages
 from .timing import Call
 from .workloads import WORKLOADS, K, Workload
@@ -51,16 +51,16 @@ def first_call(device: torch.device, kernels: dispatch.Choice) -> dict[str, floa
     return {"seconds": float(done.stdout.split()[-1])}
 
 
-def _scene(workload: Workload, device: torch.device) -> Scene:
-    return Scene(workload, Pool(device, sum(workload.pages)), copies=1)
+def _scene(workload: Workload, device: torch.device) -> WorkloadData:
+    return WorkloadData(workload, SharedCaches(device, sum(workload.pages)), copies=1)
 
 
 def _launches(stages: Stages) -> dict[str, int]:
-    scene, plan = stages.scene, stages.plans[0]
-    latent, index_k = scene.new_rows()
+    data, plan = stages.data, stages.plans[0]
+    latent, index_k = data.new_rows()
     calls = {
-        "plan.update": lambda: plan.update(scene.batches[0]),
-        "store": lambda: stages.attn.store(plan, scene.cache, latent, index_k),
+        "plan.update": lambda: plan.update(data.batches[0]),
+        "store": lambda: stages.attn.store(plan, data.cache, latent, index_k),
         "select": lambda: stages.select(0),
         "attend": lambda: stages.attend(0),
     }
@@ -81,10 +81,10 @@ def _count(call: Call) -> int:
 
 
 def _time_first_call(device: torch.device, kernels: dispatch.Choice) -> float:
-    scene = _scene(COLD, device)
-    latent, index_k = scene.new_rows()
+    data = _scene(COLD, device)
+    latent, index_k = data.new_rows()
     start = time.perf_counter()
-    stages = Stages(scene, kernels)
+    stages = Stages(data, kernels)
     stages.layer(latent, index_k).cpu()
     seconds = time.perf_counter() - start
     stages.check()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import arguments
-from ..conformance.case import Mismatch
 from ..errors import InputError, UnsupportedError
+from ..inputs import arguments
+from ..reference.compare import Mismatch
 from .workloads import K, Workload
 
 FORMAT, VERSION = "portable-nsa-bench", 1

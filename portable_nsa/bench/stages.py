@@ -1,16 +1,17 @@
-"""The library's kernels on a scene: each stage alone, and `select` + `attend` together."""
+"""The library's kernels on a workload's data: each stage alone, and `select` + `attend` together."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import dispatch
 from ..attention import SparseAttention
 from ..ops import ScoreCall, TopkCall
-from .scene import Scene
+from ..runtime import dispatch
+from .data import WorkloadData
 from .timing import Call, host_us, time_us
 
 STAGES = ("score", "topk", "attend")
@@ -20,24 +21,24 @@ _LAYERS_IN_A_ROW = 6  # few enough that the launch queue never fills
 class Stages:
     """For tuning: `stages.check()`, then `time_us(stages.calls("score"))`, or "topk", "attend", "select", "total"."""
 
-    def __init__(self, scene: Scene, kernels: dispatch.Choice = "auto", **options: Any) -> None:
-        self.scene = scene
-        self.attn = SparseAttention(scene.config, device=scene.device, kernels=kernels, **options)
-        self.plans = [self.attn.plan(batch) for batch in scene.batches]
-        problems = self.attn._problems(self.plans[0], scene.cache)
-        chosen = {stage: dispatch.choose(stage, self.attn._choices, problems[stage]) for stage in STAGES}
+    def __init__(self, data: WorkloadData, kernels: dispatch.Choice = "auto", **options: Any) -> None:
+        self.data = data
+        self.attn = SparseAttention(data.config, device=data.device, kernels=kernels, **options)
+        self.plans = [self.attn.plan(batch) for batch in data.batches]
+        problems = self.attn._problems(self.plans[0], data.cache)
+        chosen = {stage: dispatch.choose(stage, self.attn._setting.choices, problems[stage]) for stage in STAGES}
         self.providers = {stage: name for stage, (name, _) in chosen.items()}
         self.kernels = {stage: kernel for stage, (_, kernel) in chosen.items()}
-        tokens, config = scene.workload.tokens, scene.config
-        self.picks = [scene.visible.new_full((tokens, config.topk), -2) for _ in self.plans]
-        self.outs = [scene.q.new_full((tokens, config.heads, config.latent_dim), torch.nan) for _ in self.plans]
+        tokens, config = data.workload.tokens, data.config
+        self.picks = [data.visible.new_full((tokens, config.topk), -2) for _ in self.plans]
+        self.outs = [data.q.new_full((tokens, config.heads, config.latent_dim), torch.nan) for _ in self.plans]
 
     def select(self, copy: int) -> None:
-        scene = self.scene
-        self.attn.select(self.plans[copy], scene.cache, scene.index_q, scene.weights, out=self.picks[copy])
+        data = self.data
+        self.attn.select(self.plans[copy], data.cache, data.index_q, data.weights, out=self.picks[copy])
 
     def attend(self, copy: int) -> None:
-        self.attn.attend(self.plans[copy], self.scene.cache, self.scene.q, self.picks[copy], out=self.outs[copy])
+        self.attn.attend(self.plans[copy], self.data.cache, self.data.q, self.picks[copy], out=self.outs[copy])
 
     def total(self, copy: int) -> None:
         self.select(copy)
@@ -45,8 +46,8 @@ class Stages:
 
     def layer(self, latent: Tensor, index_k: Tensor) -> Tensor:
         """The first copy's whole layer, which overwrites its new tokens' rows of the pool."""
-        scene = self.scene
-        out: Tensor = self.attn(self.plans[0], scene.cache, scene.q, latent, scene.index_q, index_k, scene.weights)
+        data = self.data
+        out: Tensor = self.attn(self.plans[0], data.cache, data.q, latent, data.index_q, index_k, data.weights)
         return out
 
     def score(self, copy: int) -> None:
@@ -69,10 +70,10 @@ class Stages:
 
     def measure(self) -> dict[str, Any]:
         self.check()
-        times = {stage: time_us(self.calls(stage), self.scene.device) for stage in (*STAGES, "total")}
+        times = {stage: time_us(self.calls(stage), self.data.device) for stage in (*STAGES, "total")}
         result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
         result["scratch_bytes"] = self._scratch_bytes()
-        on_gpu = self.scene.device.type == "cuda"
+        on_gpu = self.data.device.type == "cuda"
         result["eager_host_us"] = self._eager_host_us(_LAYERS_IN_A_ROW) if on_gpu else None
         result["lone_host_us"] = self._eager_host_us(1) if on_gpu else None
         result["first_host_us"] = self._eager_host_us(1, first=True) if on_gpu else None
@@ -81,15 +82,15 @@ class Stages:
     def _errors(self) -> dict[str, float]:
         for plan in self.plans:
             plan.check()
-        return {"select": self.scene.check_picks(self.picks), "attend": self.scene.check_outputs(self.picks, self.outs)}
+        return {"select": self.data.check_picks(self.picks), "attend": self.data.check_outputs(self.picks, self.outs)}
 
     def _score_call(self, copy: int) -> ScoreCall:
-        scene = self.scene
-        return ScoreCall(self.plans[copy]._tokens, scene.cache, scene.index_q, scene.weights, self.picks[copy])
+        data, tokens, out = self.data, self.plans[copy]._tokens, self.picks[copy]
+        return ScoreCall(tokens=tokens, cache=data.cache, index_q=data.index_q, weights=data.weights, out=out)
 
     def _scratch_bytes(self) -> int | None:
         """All that `select` allocates at its peak: the scores, and the quantised queries."""
-        if self.scene.device.type != "cuda":
+        if self.data.device.type != "cuda":
             return None
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -98,19 +99,19 @@ class Stages:
 
     def _eager_host_us(self, layers: int, first: bool = False) -> float:
         """A whole layer, `store` included. The rows that it overwrites are put back, as others share the pool."""
-        scene = self.scene
-        pages = (self.plans[0].slots // scene.cache.page_size).unique().long()
-        saved = [(field, field[pages]) for field in scene.cache._fields()]
-        rows = scene.new_rows()
+        data = self.data
+        pages = (self.plans[0].slots // data.cache.page_size).unique().long()
+        saved = [(field, field[pages]) for field in data.cache._fields()]
+        rows = data.new_rows()
 
         def run() -> None:
             if first:
-                self.attn._repeats.clear()
+                self.attn._calls.clear()
             for _ in range(layers):
                 self.layer(*rows)
 
         try:
-            return host_us(run, scene.device) / layers
+            return host_us(run, data.device) / layers
         finally:
             for field, before in saved:
                 field[pages] = before
@@ -122,4 +123,4 @@ def _kept(call: TopkCall) -> TopkCall:
         start, stop = call.tokens.pass_starts[call.pass_index : call.pass_index + 2].tolist()
         if start == stop:
             return call
-    return call._replace(scores=call.scores.clone())
+    return replace(call, scores=call.scores.clone())

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import dispatch
+from ..runtime import dispatch
 from . import floor, providers, report
+from .data import GPU_PAGES, SharedCaches, WorkloadData
 from .peers import Peers
-from .scene import GPU_PAGES, Pool, Scene
 from .stages import Stages
 from .workloads import Workload
 
@@ -30,47 +30,52 @@ def measure(
     `compared` names the providers to time each stage with; if it is empty, all are.
     """
     on_gpu = device.type == "cuda"
-    pool = Pool(device, GPU_PAGES if on_gpu else max((sum(workload.pages) for workload in workloads), default=1))
+    pool = SharedCaches(
+        device, GPU_PAGES if on_gpu else max((sum(workload.pages) for workload in workloads), default=1)
+    )
     for workload in workloads:
-        scene = Scene(workload, pool, None if on_gpu else 1)
-        row = _row(scene, kernels, peers, limits)
-        yield row | {"providers": {} if compared is None else providers.compare(scene, compared)}
+        data = WorkloadData(workload, pool, None if on_gpu else 1)
+        row = _row(data, kernels, peers, limits)
+        yield row | {"providers": {} if compared is None else providers.compare(data, compared)}
         if on_gpu:
             torch.cuda.empty_cache()  # each graph had a memory pool of its own
 
 
 def _row(
-    scene: Scene, kernels: Mapping[str, dispatch.Choice], peers: Mapping[str, ModuleType], limits: floor.Ceilings | None
+    data: WorkloadData,
+    kernels: Mapping[str, dispatch.Choice],
+    peers: Mapping[str, ModuleType],
+    limits: floor.Ceilings | None,
 ) -> report.Row:
     results, picks = {}, None
     for name, choice in kernels.items():
         try:
-            stages = Stages(scene, choice)
+            stages = Stages(data, choice)
             results[name] = stages.measure()
             picks = stages.picks
         except Exception as error:  # one row's failure must not lose the others
             results[name] = report.failure(error)
-    row = {**report.describe(scene.workload), "results": results, "peers": None}
+    row = {**report.describe(data.workload), "results": results, "peers": None}
     row.update(floor_us=None, distinct_picks=None)
     if picks is not None:
-        distinct = floor.distinct_rows(scene, picks[0])
+        distinct = floor.distinct_rows(data, picks[0])
         row["distinct_picks"] = distinct / int((picks[0] >= 0).sum())
-        row["floor_us"] = limits and floor.floor_us(scene, distinct, limits)
+        row["floor_us"] = limits and floor.floor_us(data, distinct, limits)
     if peers and limits:
-        row["peers"] = _peers(scene, peers, picks, limits)
+        row["peers"] = _peers(data, peers, picks, limits)
     return row
 
 
 def _peers(
-    scene: Scene, peers: Mapping[str, ModuleType], picks: list[Tensor] | None, limits: floor.Ceilings
+    data: WorkloadData, peers: Mapping[str, ModuleType], picks: list[Tensor] | None, limits: floor.Ceilings
 ) -> dict[str, Any]:
     """DeepGEMM scores drafts in pairs, so an odd number of them may be served faster with one more, as padding."""
-    workload, allowance = scene.workload, floor.allowance_us(scene, limits)
-    result = Peers(scene, peers, picks).measure(allowance)
+    workload, allowance = data.workload, floor.allowance_us(data, limits)
+    result = Peers(data, peers, picks).measure(allowance)
     result["new_tokens"] = workload.new
     if workload.prefill or workload.new == 1 or workload.new % 2 == 0 or result["us"]["total"] is None:
         return result
-    padded = Scene(dataclasses.replace(workload, new=workload.new + 1), scene.pool, scene.copies)
+    padded = WorkloadData(dataclasses.replace(workload, new=workload.new + 1), data.pool, data.copies)
     other = Peers(padded, peers, None).measure(allowance)
     other["new_tokens"] = workload.new + 1
     return other if (other["us"]["total"] or math.inf) < result["us"]["total"] else result

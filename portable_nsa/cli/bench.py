@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import arguments, dispatch
 from ..bench import accept, floor, overheads, peers, report, suite, summary, workloads
+from ..devices.target import current
 from ..errors import InputError
-from ..plan import current
+from ..inputs import arguments
+from ..runtime import dispatch, providers
 from . import common, console, files
 
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
@@ -94,7 +95,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         arguments.one_of("peers", name, peers.MODULES)
     compared = None if args.providers is None else _split(args.providers)
     for name in compared or ():
-        arguments.one_of("providers", name, [provider.name for provider in dispatch.providers()])
+        arguments.one_of("providers", name, [provider.name for provider in providers.every()])
     if not on_gpu and args.device is None:
         raise InputError("bench needs a GPU, and torch sees none. To time the reference, try --device cpu --rows 1")
     with current(device), torch.no_grad():

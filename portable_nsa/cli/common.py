@@ -7,9 +7,11 @@ import platform
 
 import torch
 
-from .. import __version__, dispatch, target
+from .. import __version__
+from ..devices import target
 from ..errors import InputError
 from ..ops import OPERATIONS
+from ..runtime import dispatch
 
 PROGRAM = "portable-nsa"
 KERNELS_HELP = "auto, native, portable, reference, a provider's name, or OPERATION=NAME pairs joined by commas"

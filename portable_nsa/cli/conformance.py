@@ -15,15 +15,17 @@ from pathlib import Path
 
 import torch
 
-from .. import arguments, dispatch, target
 from ..conformance import provenance
 from ..conformance.case import Case, Size
 from ..conformance.cases import CASES
 from ..conformance.report import Report, Result, Status, tally
 from ..conformance.runner import Runner, RunnerError, default_jobs
 from ..conformance.worker import Task
+from ..devices import target
+from ..devices.target import current
 from ..errors import InputError
-from ..plan import current
+from ..inputs import arguments
+from ..runtime import dispatch, providers
 from . import common, console, files
 
 _TIMEOUT_SECONDS = 300
@@ -111,7 +113,7 @@ def _prepare(args: argparse.Namespace) -> tuple[torch.device, Runner]:
         os.environ["TRITON_INTERPRET"] = "1"
     if args.sanitizer:
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that each tensor ends where its allocation does
-    if dispatch.MODULE_PREFIX in args.kernels and os.getcwd() not in sys.path:
+    if providers.MODULE_PREFIX in args.kernels and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     return device, Runner(device, jobs, args.timeout, fenced=not args.sanitizer)
 
@@ -125,9 +127,9 @@ def _providers(text: str, device: torch.device) -> tuple[list[str], list[str]]:
     usable, card = [], target.of(device)
     if "all" in asked:
         with current(device):
-            usable = dispatch.usable(card)
+            usable = providers.usable(card)
         # If the project's own kernels for this card do not load, the others must not pass in their place.
-        required += [own.name for own in dispatch.PROVIDERS if own.native and {card.arch, card.vendor} & {*own.serves}]
+        required += [own.name for own in providers.PROVIDERS if own.native and {card.arch, card.vendor} & {*own.serves}]
     # As everywhere, a GPU uses the reference only when it is named.
     usable = [name for name in usable if name != "reference" or device.type == "cpu"]
     return list(dict.fromkeys(required + usable)), required
@@ -135,7 +137,7 @@ def _providers(text: str, device: torch.device) -> tuple[list[str], list[str]]:
 
 def _evidence(names: list[str], device: torch.device) -> str:
     if device.type == "cpu":
-        native = any(name == "native" or getattr(dispatch.find(name), "native", False) for name in names)
+        native = any(name == "native" or getattr(providers.find(name), "native", False) for name in names)
         return "interpreter" if native else "cpu"
     return "interpreter" if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on") else "hardware"
 

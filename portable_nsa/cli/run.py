@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Cache, Config, SparseAttention, arguments, table_width
+from .. import Cache, Config, SparseAttention, table_width
 from ..batch import MAX_TREE_NODES
-from ..cache import INDEX_FORMATS, LATENT_FORMATS
 from ..config import _PRESETS
-from ..conformance.case import Mismatch
-from ..conformance.checks import ATTENTION_TOLERANCE, SCORE_TOLERANCE
+from ..contract.formats import INDEX_FORMATS, LATENT_FORMATS
+from ..demo import phases
+from ..demo.model import Drafter
+from ..demo.server import Server
+from ..devices.target import current
 from ..errors import InputError
-from ..plan import current
+from ..inputs import arguments
+from ..reference.compare import ATTENTION_TOLERANCE, SCORE_TOLERANCE, Mismatch
 from . import common
-from .job import phases
-from .job.model import Drafter
-from .job.server import Server
 
 FORMAT, VERSION = "portable-nsa-run", 1
 _MAX_CONTEXT, _MAX_REQUESTS, _PAGE_SIZE = 1 << 20, 1 << 14, 64

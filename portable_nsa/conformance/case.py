@@ -3,19 +3,14 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from .subject import Subject
+from .subject import Subject
 
 _Check = TypeVar("_Check", bound=Callable[..., None])
 
 SELECT = ("score", "topk")
 LAYER = ("plan", "store", "score", "topk", "attend")
-
-
-class Mismatch(AssertionError):
-    """The provider gave a wrong result."""
 
 
 class NotRun(Exception):
@@ -32,7 +27,7 @@ class Size(enum.IntEnum):
 class Case:
     name: str
     operations: tuple[str, ...]  # those under test
-    check: Callable[["Subject"], None]
+    check: Callable[[Subject], None]
     size: Size = Size.SMALL
     graph: bool = False  # whether it captures a graph and forbids synchronisation
 

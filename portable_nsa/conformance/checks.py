@@ -1,4 +1,4 @@
-"""The tolerances, and comparisons that name the first differing element."""
+"""Comparisons that name the first differing element."""
 
 import contextlib
 import re
@@ -9,12 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from .case import Mismatch
-
-ATTENTION_TOLERANCE = 1e-2  # of a token's output, as relative L2 error
-FP8_ATTENTION_TOLERANCE = 5e-2  # the same for a kernel that computes in fp8, given the queries as it rounds them
-LSE_TOLERANCE = 1e-2  # on the logarithm, which is 1% of the softmax's denominator
-SCORE_TOLERANCE = 1e-3  # of a row's largest absolute score, on either side of the cut
+from ..reference.compare import ATTENTION_TOLERANCE, LSE_TOLERANCE, Mismatch, relative_errors
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -42,13 +37,12 @@ def same_bits(what: str, got: Tensor, expected: Tensor) -> None:
 def attention(got: Tensor, expected: Tensor, tolerance: float = ATTENTION_TOLERANCE) -> None:
     """Each token is within the tolerance, so one whose output should be zero must be exactly that."""
     _same_shape("out", got, expected)
-    errors = (got.double() - expected).flatten(1)
-    sizes = expected.flatten(1).norm(dim=1)
-    if (token := first(~(errors.norm(dim=1) <= tolerance * sizes))) is None:
+    errors = relative_errors(got, expected.double())
+    if (token := first(~(errors <= tolerance))) is None:
         return
-    typical = tolerance * sizes[token] / errors.shape[1] ** 0.5
-    at = token + (first(~(errors[token].abs() <= typical).view(got.shape[1:])) or (0, 0))
-    error = (errors[token].norm() / sizes[token]).item()
+    typical = tolerance * expected[token].norm() / expected[token].numel() ** 0.5
+    at = token + (first(~((got[token].double() - expected[token]).abs() <= typical)) or (0, 0))
+    error = errors[token].item()
     raise Mismatch(
         f"out{list(at)}: got {got[at].item():.6g}, expected {expected[at].item():.6g}; token {token[0]} has a "
         f"relative L2 error of {error:.3g}, and the limit is {tolerance}"

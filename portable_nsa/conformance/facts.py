@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..faults import MAX_POSITIONS
+from ..contract.faults import MAX_POSITIONS
 from .spec import Step
 
 _NODES = 64

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .case import Mismatch
+from ..reference.compare import Mismatch
 
 NAN_BYTE = 0xFF  # NaN in every float dtype but e4m3fnuz
 HUGE_BYTE = 0x7F  # 3.4e38 in fp32, and far out of range as an index

@@ -6,8 +6,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from ..reference.compare import SCORE_TOLERANCE, Mismatch, cut_errors
 from . import checks
-from .case import Mismatch
 from .facts import Facts
 from .pool import Pool
 
@@ -78,10 +78,9 @@ def _check_cut(scores: Tensor, picks: Tensor, first_token: int) -> None:
         raise Mismatch(f"picks[{first_token + at[0]}]: got {counts[at].item()} positions, expected {wanted[at].item()}")
     picked = torch.zeros(len(scores), scores.shape[1] + 1, dtype=torch.bool, device=scores.device)
     picked = picked.scatter_(1, picks.long() + 1, True)[:, 1:]
-    cut = scores.topk(min(k, scores.shape[1]), dim=1).values[:, -1:]
-    slack = checks.SCORE_TOLERANCE * scores.masked_fill(~scores.isfinite(), 0).abs().amax(1, keepdim=True)
-    if at := checks.first(torch.where(picked, ~eligible | (scores < cut - slack), scores > cut + slack)):
+    errors = cut_errors(scores, picked, k)
+    if at := checks.first(~(errors <= SCORE_TOLERANCE)):
         raise Mismatch(
             f"picks[{first_token + at[0]}]: position {at[1]} was {'picked' if picked[at] else 'left out'}, scoring "
-            f"{scores[at].item():.6g}; the cut is {cut[at[0]].item():.6g}, give or take {slack[at[0]].item():.3g}"
+            f"{scores[at].item():.6g}, which is {errors[at].item():.3g} of the largest score beyond the cut"
         )

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from .. import target
 from ..cache import Cache
+from ..devices import target
 from . import checks
 from .guards import NAN_BYTE
 from .spec import Setup

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from .. import arguments
 from ..errors import InputError
+from ..inputs import arguments
 
 FORMAT, VERSION = "portable-nsa-conformance", 1
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..plan import Plan
+from ..reference import compare
 from . import checks, oracle
 from .facts import Facts
 from .pool import Pool
@@ -120,9 +121,9 @@ class Scene:
         self, step: Step, q: Tensor, picks: Tensor, out: Tensor, lse: Tensor | None = None, sink: Tensor | None = None
     ) -> None:
         picks = torch.nn.functional.pad(picks[: len(q)], (0, 0, 0, max(0, len(q) - len(picks))), value=-1)
-        tolerance = checks.ATTENTION_TOLERANCE
+        tolerance = compare.ATTENTION_TOLERANCE
         if rounds_queries(self.subject.kernels["attend"], self.subject.device):
-            q, tolerance = self.pool.rounded(q), checks.FP8_ATTENTION_TOLERANCE
+            q, tolerance = self.pool.rounded(q), compare.FP8_ATTENTION_TOLERANCE
         expected, expected_lse = oracle.attention(self.pool, self.facts(step, len(q)), q, picks, sink)
         checks.attention(out, expected, tolerance)
         if lse is not None:

@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..dispatch import SELF_CHECK_VARIABLE
 from ..errors import UnsupportedError
-from .case import Case, Mismatch, NotRun, Size
+from ..reference.compare import FP8_ATTENTION_TOLERANCE, Mismatch
+from ..runtime.dispatch import SELF_CHECK_VARIABLE
+from .case import Case, NotRun, Size
 from .cases import CASES
-from .checks import FP8_ATTENTION_TOLERANCE
+from .execution import execute
 from .report import Result, Status
-from .subject import execute, rounds_queries
+from .subject import rounds_queries
 
 _TRACE_FRAMES = 6
 _AMPLE_BYTES = {Size.SMALL: 4 << 30, Size.MEDIUM: 16 << 30, Size.LARGE: 16 << 30}

@@ -9,23 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import AcceptCall, Kernel
+from ..ops import AcceptCall
 from . import accept_cutoff, accept_rows, accept_walk
 from .launch import blocks, padded
+from .settings import AcceptSettings
 
-
-class Tuning(NamedTuple):
-    chunk: int = 4096  # logits that one program reads
-    chunk_warps: int = 4
-    sample: int = 8192  # logits from which a row's cut-off is guessed; a row no longer is searched whole
-    sample_warps: int = 8
-    gather_lanes: int = 128
-    gather_warps: int = 4
-    tile: int = 2048  # listed logits that the exact search holds at once
-    tile_warps: int = 8
-
-
-TUNING = Tuning()
 _LEAST_CHUNKS = 64  # holds every vocabulary in use, so that they share compiled kernels
 _LISTED_SHARE = 8  # a row's list has room for one logit in this many
 
@@ -41,7 +29,7 @@ class _Summary(NamedTuple):
     shares: Tensor | None = None
 
 
-def accept(call: AcceptCall, tuning: Tuning = TUNING) -> None:
+def accept(tuning: AcceptSettings, call: AcceptCall) -> None:
     requests = call.logits.shape[0]
     summary = _summarise(call, tuning)
     chunks = summary.maxima.shape[1]
@@ -87,7 +75,7 @@ def accept(call: AcceptCall, tuning: Tuning = TUNING) -> None:
         accept_walk.draw[(requests,)](*last_rows, call.uniforms, call.tokens, call.counts, **options)
 
 
-def _summarise(call: AcceptCall, tuning: Tuning) -> _Summary:
+def _summarise(call: AcceptCall, tuning: AcceptSettings) -> _Summary:
     requests, nodes, vocabulary = call.logits.shape
     grid = requests * nodes, blocks(vocabulary, tuning.chunk)
     arrays = [_empty(call, torch.float32, *grid), _empty(call, torch.int32, *grid)]
@@ -103,7 +91,7 @@ def _summarise(call: AcceptCall, tuning: Tuning) -> _Summary:
     return summary
 
 
-def _cut_rows(call: AcceptCall, summary: _Summary, tuning: Tuning) -> Tensor:
+def _cut_rows(call: AcceptCall, summary: _Summary, tuning: AcceptSettings) -> Tensor:
     """[rows, 2]: the least logit that top-k and top-p keep, and the weight that they keep."""
     (rows, chunks), vocabulary = summary.maxima.shape, call.logits.shape[2]
     listed: tuple[Any, ...] = (None, None, None, 0, None)
@@ -132,7 +120,7 @@ def _cut_rows(call: AcceptCall, summary: _Summary, tuning: Tuning) -> Tensor:
     return cuts
 
 
-def _bracket(call: AcceptCall, summary: _Summary, tuning: Tuning) -> tuple[Tensor, Tensor]:
+def _bracket(call: AcceptCall, summary: _Summary, tuning: AcceptSettings) -> tuple[Tensor, Tensor]:
     """Each row's guessed bounds, and the length of its list."""
     rows, chunks = summary.maxima.shape
     guess = _empty(call, torch.float32, rows, 3), _empty(call, torch.int32, rows)
@@ -164,6 +152,3 @@ def _setting(value: Tensor | float, unused: float) -> tuple[Tensor | None, float
 
 def _empty(call: AcceptCall, dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=call.logits.device)
-
-
-KERNEL = Kernel(accept)

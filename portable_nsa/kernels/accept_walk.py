@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..batch import MAX_TREE_NODES
-from ..faults import Fault
+from ..contract.faults import Fault
 from .accept_rows import INF, NOWHERE, ROWS, load_chunks, load_logits, locate_row, row_mass, setting, was_stored, weight
 from .launch import launchable
 from .visibility import raise_fault

@@ -12,13 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..cache import SCALE_TILE
+from ..contract.formats import SCALE_TILE
 from ..ops import AttendCall, Problem
 from . import fp8
 from .launch import blocks, launchable, padded
 from .merge import MAX_SPLITS, finish, merge
 from .settings import Settings
-from .visibility import is_live, locate_picks
+from .visibility import facts_of, locate_picks
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 128
@@ -40,7 +40,7 @@ def objections(problem: Problem) -> list[str]:
 
 
 def attend(settings: Settings, call: AttendCall) -> None:
-    tokens, cache, layout, latent = call.tokens, call.cache, call.cache._layout, call.cache._latent
+    tokens, cache, layout, latent = call.tokens, call.cache, call.cache.layout, call.cache.latent_pages
     assert latent is not None and layout.latent_format is not None
     (rows, heads, dim), width, device = call.out.shape, call.picks.shape[1], call.out.device
     head_block, tiling = settings.attend(padded(heads, 8), layout.latent_format)
@@ -69,17 +69,8 @@ def attend(settings: Settings, call: AttendCall) -> None:
         call.picks,
         call.picks.stride(0),
         torch.empty((call.limit, splits * split), dtype=torch.int32, device=device),
-        tokens.table,
-        tokens.table.stride(0),
-        tokens.rows,
-        tokens.slots,
-        tokens.visible,
-        tokens.prefixes,
-        tokens.ancestors if tokens.shape.trees else None,
-        tokens.faults,
+        facts_of(tokens, cache.num_slots),
         call.limit,
-        cache.num_slots,
-        tokens.shape.page_size,
         heads,
         width,
         split,
@@ -127,17 +118,8 @@ def _attend(
     picks: tl.tensor,
     pick_stride: tl.int64,
     found: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    rows: tl.tensor,
-    slots: tl.tensor,
-    visible: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
-    faults: tl.tensor,
+    facts: tl.tuple,
     limit: tl.int32,
-    cache_slots: tl.int32,
-    table_page: tl.int32,
     heads: tl.int32,
     width: tl.int32,
     split: tl.int32,
@@ -159,10 +141,6 @@ def _attend(
     token = (tl.program_id(0) // head_blocks).to(tl.int64)
     head = (tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS)).to(tl.int64)
     given = token < limit
-    live = is_live(tl.load(slots + token, given, -1), cache_slots)
-    seen = tl.where(live, tl.load(visible + token, given, 0), 0)
-    row = tl.load(rows + token, given, 0)
-    table_row = table + row.to(tl.int64) * table_stride
 
     # Every head block of a token writes the same slots here, and reads them only after its own writes.
     found += (token * splits + part) * (split // KEYS) * KEYS
@@ -171,7 +149,7 @@ def _attend(
         place = first + tl.arange(0, _PICKS)
         column = part * split + place
         pick = tl.load(picks + token * pick_stride + column, (place < split) & (column < width), -1)
-        located = locate_picks(pick, token, seen, prefixes, ancestors, table_row, table_page, cache_slots, faults, row)
+        located = locate_picks(facts, token, given, pick)
         tl.store(found + place, located, place < split)
         count = tl.maximum(count, tl.max(tl.where(located >= 0, place + 1, 0), 0))
 

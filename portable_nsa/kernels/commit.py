@@ -12,17 +12,17 @@ from .visibility import is_live
 
 
 def commit(settings: Settings, call: CommitCall) -> None:
-    cache, layout, config = call.cache, call.cache._layout, call.cache.config
-    latent_dim = 0 if cache._latent is None else cache._latent.shape[2]
+    cache, layout, config = call.cache, call.cache.layout, call.cache.config
+    latent_dim = 0 if cache.latent_pages is None else cache.latent_pages.shape[2]
     _commit[(call.path.shape[0],)](
         call.path,
         call.path.shape[1],
         call.tokens.slots,
-        call.tokens.shape.max_tokens,
+        call.tokens.limits.max_tokens,
         cache.num_slots,
         cache.page_size,
-        *_with_strides(cache._latent),
-        *_with_strides(cache._index),
+        *_with_strides(cache.latent_pages),
+        *_with_strides(cache.index_pages),
         LATENT_DIM=latent_dim,
         LATENT_WIDTH=padded(latent_dim),
         INDEX_FORMAT=layout.index_format,

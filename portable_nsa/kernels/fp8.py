@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..cache import SHUFFLE_TILE
+from ..contract.formats import SHUFFLE_TILE
 from ..reference.formats import AMAX_FLOOR, FP16_MAX, FP16_SLACK
 
 _AMAX_FLOOR = tl.constexpr(AMAX_FLOOR)

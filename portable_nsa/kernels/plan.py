@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..cache import MAX_SLOTS
-from ..faults import Fault
+from ..contract.faults import Fault
+from ..contract.schedule import NO_TOKEN, SCORE_TILE
 from ..ops import PlanCall
-from ..tokens import NO_TOKEN, SCORE_TILE
 from .launch import launchable
 from .settings import Settings
-from .visibility import SLOT_FAULT, locate, raise_fault
+from .visibility import SLOT_FAULT, locate_in, raise_fault
 
 _MAX_SLOTS = tl.constexpr(MAX_SLOTS)
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
@@ -22,7 +22,7 @@ _PARENTS_FAULT = tl.constexpr(Fault.PARENTS.value)
 
 
 def plan(settings: Settings, call: PlanCall) -> None:
-    tokens, shape, schedule = call.tokens, call.tokens.shape, call.tokens.shape.schedule
+    tokens, shape, schedule = call.tokens, call.tokens.limits, call.tokens.limits.schedule
     _plan[(1,)](
         call.prefix_lens,
         call.prefix_lens.stride(0),
@@ -151,7 +151,7 @@ def _plan(
             depth, parent, lineage, rooted = _climb(trees + request * tree_stride, node_stride, node, fits)
             raise_fault(faults, _PARENTS_FAULT, fits & ~rooted, row)
             fits &= rooted
-        slot = locate(table + row * table_stride, place, fits, page_size, _MAX_SLOTS)
+        slot = locate_in(table + row * table_stride, place, fits, page_size, _MAX_SLOTS)
         raise_fault(faults, SLOT_FAULT, fits & (slot < 0), row)
 
         kept, exists = slot >= 0, token < max_tokens

@@ -4,9 +4,9 @@ import functools
 
 import triton
 
+from ..devices.target import Target
 from ..errors import UnsupportedError
 from ..ops import Kernel, Kernels
-from ..target import Target
 from . import accept, attend, commit, plan, score, store, topk
 from .settings import Settings, Tiling
 
@@ -42,6 +42,6 @@ def build(settings: Settings) -> Kernels:
         ),
         "topk": Kernel(functools.partial(topk.topk, settings)),
         "attend": Kernel(functools.partial(attend.attend, settings), attend.objections),
-        "accept": accept.KERNEL,
+        "accept": Kernel(functools.partial(accept.accept, settings.accept)),
         "commit": Kernel(functools.partial(commit.commit, settings)),
     }

@@ -15,7 +15,7 @@ def quantise_queries(settings: Settings, call: ScoreCall, heads: int | None = No
 
     Both are contiguous. Where `heads` exceeds the model's, the extra ones are zero.
     """
-    queries, layout, tokens = call.index_q, call.cache._layout, call.num_tokens
+    queries, layout, tokens = call.index_q, call.cache.layout, call.num_tokens
     _, real_heads, dim = queries.shape
     heads = heads or real_heads
     codes = torch.empty((tokens, heads, dim), dtype=torch.uint8, device=queries.device)

@@ -10,14 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..cache import Layout
+from ..contract.formats import Layout
+from ..contract.schedule import SCORE_TILE
 from ..ops import Problem, ScoreCall, TopkCall
-from ..tokens import SCORE_TILE
 from . import fp8
 from .launch import launchable, padded
 from .quantise import quantise_queries
 from .settings import Settings
-from .visibility import SLOT_FAULT, is_live, locate, on_branch, raise_fault
+from .visibility import SLOT_FAULT, facts_of, locate, on_branch, raise_fault, scored_length
 
 MAX_HEADS = 128
 MAX_DIM = 256
@@ -43,8 +43,8 @@ def objections(settings: Settings, problem: Problem) -> list[str]:
 
 
 def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
-    tokens, cache, layout, shape = call.tokens, call.cache, call.cache._layout, call.tokens.shape
-    schedule, index, heads, dim = shape.schedule, cache._index, *call.index_q.shape[1:]
+    tokens, cache, layout, shape = call.tokens, call.cache, call.cache.layout, call.tokens.limits
+    schedule, index, heads, dim = shape.schedule, cache.index_pages, *call.index_q.shape[1:]
     assert index is not None
     plain = layout.index_format == "plain"
     queries, weights = (call.index_q, call.weights) if plain else quantise_queries(settings, call)
@@ -60,30 +60,20 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
             index,
             *index.stride()[:2],
             scratch,
-            tokens.table,
-            tokens.table.stride(0),
-            tokens.rows,
-            tokens.positions,
-            tokens.slots,
-            tokens.visible,
-            tokens.prefixes,
-            tokens.ancestors if shape.trees else None,
+            facts_of(tokens, cache.num_slots),
             tokens.group_sizes,
             tokens.tile_starts,
             tokens.tile_stops,
             tokens.score_offsets,
             tokens.pass_starts,
-            tokens.faults,
             pass_index,
             call.num_tokens,
-            cache.num_slots,
             shape.topk,
             heads,
             HEADS=head_columns,
             GROUP=group,
             DIM=dim,
             WIDTH=width,
-            TABLE_PAGE=shape.page_size,
             CACHE_PAGE=cache.page_size,
             FORMAT=layout.index_format,
             FNUZ=layout.fp8 == torch.float8_e4m3fnuz,
@@ -117,30 +107,20 @@ def _score(
     page_stride: tl.int64,
     row_stride: tl.int64,
     scratch: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.int64,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    visible: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
+    facts: tl.tuple,
     group_sizes: tl.tensor,
     tile_starts: tl.tensor,
     tile_stops: tl.tensor,
     score_offsets: tl.tensor,
     pass_starts: tl.tensor,
-    faults: tl.tensor,
     pass_index: tl.int32,
     num_tokens: tl.int32,
-    cache_slots: tl.int32,
     topk: tl.int64,
     heads: tl.int32,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    TABLE_PAGE: tl.constexpr,
     CACHE_PAGE: tl.constexpr,
     FORMAT: tl.constexpr,
     FNUZ: tl.constexpr,
@@ -159,16 +139,14 @@ def _score(
         leader = _first_above(tile_stops, num_tokens, tile)
         size = tl.minimum(tl.load(group_sizes + leader), num_tokens - leader)
         first_tile, stop_tile = tl.load(tile_starts + leader), tl.minimum(tl.load(tile_stops + leader), last_tile)
-        table_row = table + tl.load(rows + leader).to(tl.int64) * table_stride
+        row = tl.load(facts.rows + leader)
 
         token, member = leader + members, members < size
-        scored = is_live(tl.load(slots + token, member, -1), cache_slots)
-        scored &= tl.load(positions + token, member, 0) >= topk
-        seen = tl.where(scored, tl.load(visible + token, member, 0), 0)
+        seen = scored_length(facts, token, member, topk)
         reach = tl.max(seen, 0)
         outputs = scratch + tl.load(score_offsets + token, member, 0).to(tl.int64) * _TILE
-        if ancestors is not None:
-            prefix, lineage = tl.load(prefixes + token, member, 0), tl.load(ancestors + token, member, 0)
+        if facts.TREES:
+            prefix, lineage = tl.load(facts.prefixes + token, member, 0), tl.load(facts.ancestors + token, member, 0)
 
         owner, head = (leader + columns // HEADS).to(tl.int64), (columns % HEADS).to(tl.int64)
         real = (columns // HEADS < size) & (head < heads)
@@ -180,7 +158,7 @@ def _score(
         lost = tl.zeros((KEYS,), tl.int1)
         for first in tl.range((tile - first_tile) * _TILE, (stop_tile - first_tile) * _TILE, KEYS, num_stages=STAGES):
             position = first + tl.arange(0, KEYS)
-            stored, page, offset = _find_keys(table_row, first, reach, cache_slots, TABLE_PAGE, CACHE_PAGE, KEYS)
+            stored, page, offset = _find_keys(facts, row, first, reach, CACHE_PAGE, KEYS)
             lost |= (position < reach) & ~stored
             pages = index + page.to(tl.int64) * page_stride
             if FORMAT == "plain":
@@ -194,10 +172,10 @@ def _score(
             if FORMAT != "plain":
                 sums *= tl.load((pages + CACHE_PAGE * DIM).to(tl.pointer_type(tl.float32)) + offset)[:, None]
             shown = stored[:, None] & (position[:, None] < seen[None, :])
-            if ancestors is not None:
+            if facts.TREES:
                 shown &= on_branch(position[:, None], prefix[None, :], lineage[None, :])
-            tl.store(outputs[None, :] + position[:, None], tl.where(shown, sums, -float("inf")), scored[None, :])
-        raise_fault(faults, SLOT_FAULT, lost, tl.load(rows + leader))
+            tl.store(outputs[None, :] + position[:, None], tl.where(shown, sums, -float("inf")), seen[None, :] > 0)
+        raise_fault(facts.faults, SLOT_FAULT, lost, row)
         tile = stop_tile
 
 
@@ -215,21 +193,20 @@ def _first_above(ascending: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl
 
 @triton.jit
 def _find_keys(
-    table_row: tl.tensor,
+    facts: tl.tuple,
+    row: tl.tensor,
     first: tl.tensor,
     reach: tl.tensor,
-    cache_slots: tl.tensor,
-    TABLE_PAGE: tl.constexpr,
     CACHE_PAGE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Whether each of KEYS positions is in the cache, and its page and offset, which are safe to read if it is not."""
     steps = tl.arange(0, KEYS)
-    if TABLE_PAGE % KEYS == 0:
-        slot = locate(table_row, first, first < reach, TABLE_PAGE, cache_slots) + tl.zeros_like(steps)
+    if facts.TABLE_PAGE % KEYS == 0:
+        slot = locate(facts, row, first, first < reach) + tl.zeros_like(steps)
         offset = first % CACHE_PAGE + steps
     else:
-        slot = locate(table_row, first + steps, first + steps < reach, TABLE_PAGE, cache_slots)
+        slot = locate(facts, row, first + steps, first + steps < reach)
         offset = tl.maximum(slot, 0) % CACHE_PAGE
     return slot >= 0, tl.maximum(slot, 0) // CACHE_PAGE, offset
 

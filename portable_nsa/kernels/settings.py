@@ -18,6 +18,17 @@ class Tiling(NamedTuple):
     options: Mapping[str, Any] = MappingProxyType({})  # for the vendor's compiler, such as a bound on registers
 
 
+class AcceptSettings(NamedTuple):
+    chunk: int = 4096  # logits that one program reads
+    chunk_warps: int = 4
+    sample: int = 8192  # logits from which a row's cut-off is guessed; a row no longer is searched whole
+    sample_warps: int = 8
+    gather_lanes: int = 128
+    gather_warps: int = 4
+    tile: int = 2048  # listed logits that the exact search holds at once
+    tile_warps: int = 8
+
+
 def _score_tiling(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2)
 
@@ -44,3 +55,4 @@ class Settings:
     topk: Callable[[bool], Tiling] = _topk_tiling  # by whether rows outnumber units
     # From the padded heads and the latent format: the heads of one program, and its tiling.
     attend: Callable[[int, str], tuple[int, Tiling]] = _attend_tiling
+    accept: AcceptSettings = AcceptSettings()  # noqa: RUF009

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..cache import SCALE_TILE
+from ..contract.formats import SCALE_TILE
 from ..ops import StoreCall
 from . import fp8
 from .launch import blocks, launchable, padded
@@ -15,9 +15,9 @@ _SCALE_TILE = tl.constexpr(SCALE_TILE)
 
 
 def store(settings: Settings, call: StoreCall) -> None:
-    cache, layout, config = call.cache, call.cache._layout, call.cache.config
-    latent = None if call.nope is None else cache._latent
-    index = None if call.index_k is None else cache._index
+    cache, layout, config = call.cache, call.cache.layout, call.cache.config
+    latent = None if call.nope is None else cache.latent_pages
+    index = None if call.index_k is None else cache.index_pages
     _store[(blocks(call.limit, settings.store_tokens), 2)](
         call.tokens.slots,
         call.tokens.rows,

@@ -12,11 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ..contract.schedule import SCORE_TILE
 from ..ops import TopkCall
-from ..tokens import SCORE_TILE
 from .launch import launchable, padded
 from .settings import Settings
-from .visibility import is_live, on_branch
+from .visibility import facts_of, on_branch, seen_length
 
 _LEAST_BLOCK, _MOST_BLOCK = 1024, 8192
 _WORDS = tl.constexpr(2048)  # of a bitmap: a byte holds 4 marks, the scores of one thread's load
@@ -44,15 +44,11 @@ def topk(settings: Settings, call: TopkCall) -> None:
         rows,
         k,
         torch.empty((programs, block + _WORDS.value), dtype=torch.int32, device=call.out.device),
-        tokens and tokens.slots,
-        tokens and tokens.positions,
-        tokens and tokens.prefixes,
-        tokens.ancestors if tokens and tokens.shape.trees else None,
+        tokens and facts_of(tokens, call.cache_slots),
         tokens.score_offsets if tokens and packed else None,
         tokens and tokens.pass_tokens,
         call.pass_index or 0,
         call.first_token,
-        call.cache_slots,
         ALIGNED=packed or (call.scores.stride(0) | call.scores.shape[1]) % 4 == 0,
         BLOCK=block,
         READ=max(tiling.keys, block),
@@ -74,15 +70,11 @@ def _topk(
     rows: tl.int32,
     k: tl.int32,
     lists: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
+    facts: tl.tuple,
     score_offsets: tl.tensor,
     pass_tokens: tl.tensor,
     pass_index: tl.int32,
     first_token: tl.int32,
-    cache_slots: tl.int32,
     ALIGNED: tl.constexpr,
     BLOCK: tl.constexpr,
     READ: tl.constexpr,
@@ -99,11 +91,12 @@ def _topk(
         token, real = first_token + row, row < scored_rows
         picks = out + row * out_stride
         length = tl.maximum(tl.load(lengths + row, real, 0), 0)
-        takes_all = False
-        if slots is not None:
-            length = tl.where(is_live(tl.load(slots + token, real, -1), cache_slots), length, 0)
-            takes_all = tl.load(positions + token, real, 0) < k
-        branch = () if ancestors is None else (tl.load(prefixes + token, real, 0), tl.load(ancestors + token, real, 0))
+        takes_all, branch = False, ()
+        if facts is not None:
+            length = tl.where(seen_length(facts, token, real) > 0, length, 0)
+            takes_all = tl.load(facts.positions + token, real, 0) < k
+            if facts.TREES:
+                branch = (tl.load(facts.prefixes + token, real, 0), tl.load(facts.ancestors + token, real, 0))
         if score_offsets is not None:
             start = scores + tl.load(score_offsets + row, real, 0).to(tl.int64) * _TILE
         else:

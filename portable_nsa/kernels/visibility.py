@@ -1,11 +1,38 @@
-"""Device functions for the rules of `Tokens`: what a token sees, and where those positions are stored."""
+"""A plan's per-token facts as one kernel argument, and device functions for the rules of `TokenFacts`."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..faults import Fault
+from ..contract.faults import Fault
+from ..contract.tokens import TokenFacts
 
 SLOT_FAULT = tl.constexpr(Fault.SLOT.value)
+
+
+class Facts(NamedTuple):
+    table: Tensor
+    rows: Tensor
+    positions: Tensor
+    slots: Tensor
+    visible: Tensor
+    prefixes: Tensor
+    ancestors: Tensor
+    faults: Tensor
+    # Triton compiles again when an integer in a tuple becomes 1 or a multiple of 16, so these two are 2 * n + 3.
+    odd_table_stride: int
+    odd_cache_slots: int
+    TABLE_PAGE: Any
+    TREES: Any
+
+
+def facts_of(tokens: TokenFacts, cache_slots: int) -> Facts:
+    arrays = tokens.table, tokens.rows, tokens.positions, tokens.slots, tokens.visible, tokens.prefixes
+    sizes = 2 * tokens.table.stride(0) + 3, 2 * cache_slots + 3
+    constants = tl.constexpr(tokens.limits.page_size), tl.constexpr(tokens.limits.trees)
+    return Facts(*arrays, tokens.ancestors, tokens.faults, *sizes, *constants)
 
 
 @triton.jit
@@ -20,6 +47,24 @@ def is_live(slot: tl.tensor, cache_slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def cache_slots_of(facts: tl.tuple) -> tl.tensor:
+    return ((facts.odd_cache_slots >> 1) - 1).to(tl.int32)
+
+
+@triton.jit
+def seen_length(facts: tl.tuple, token: tl.tensor, given: tl.tensor) -> tl.tensor:
+    """A token's `visible`, or 0 if it is not given or not live."""
+    live = is_live(tl.load(facts.slots + token, given, -1), cache_slots_of(facts))
+    return tl.where(live, tl.load(facts.visible + token, given, 0), 0)
+
+
+@triton.jit
+def scored_length(facts: tl.tuple, token: tl.tensor, given: tl.tensor, topk: tl.tensor) -> tl.tensor:
+    """The same, or 0 if it picks all that it sees."""
+    return tl.where(tl.load(facts.positions + token, given, 0) >= topk, seen_length(facts, token, given), 0)
+
+
+@triton.jit
 def on_branch(position: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor) -> tl.tensor:
     """Whether a tree's token sees a position below its `visible`."""
     node = position - prefix
@@ -27,7 +72,7 @@ def on_branch(position: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor) -> t
 
 
 @triton.jit
-def locate(
+def locate_in(
     table_row: tl.tensor, position: tl.tensor, wanted: tl.tensor, page_size: tl.tensor, cache_slots: tl.tensor
 ) -> tl.tensor:
     """The int32 slots of the wanted positions, and -1 for the others and for those that lie outside the cache."""
@@ -37,22 +82,18 @@ def locate(
 
 
 @triton.jit
-def locate_picks(
-    pick: tl.tensor,
-    token: tl.tensor,
-    length: tl.tensor,
-    prefixes: tl.tensor,
-    ancestors: tl.tensor,
-    table_row: tl.tensor,
-    page_size: tl.tensor,
-    cache_slots: tl.tensor,
-    faults: tl.tensor,
-    row: tl.tensor,
-) -> tl.tensor:
-    """The slots of the picks that a token sees, and -1 for the others. `ancestors` is None unless it is in a tree."""
-    wanted = (pick >= 0) & (pick < length)
-    if ancestors is not None:
-        wanted &= on_branch(pick, tl.load(prefixes + token), tl.load(ancestors + token))
-    slot = locate(table_row, pick, wanted, page_size, cache_slots)
-    raise_fault(faults, SLOT_FAULT, wanted & (slot < 0), row)
+def locate(facts: tl.tuple, row: tl.tensor, position: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The same, in a row of the plan's table."""
+    table_row = facts.table + row.to(tl.int64) * ((facts.odd_table_stride >> 1) - 1)
+    return locate_in(table_row, position, wanted, facts.TABLE_PAGE, cache_slots_of(facts))
+
+
+@triton.jit
+def locate_picks(facts: tl.tuple, token: tl.tensor, given: tl.tensor, pick: tl.tensor) -> tl.tensor:
+    """The slots of the picks that a token sees, and -1 for the others."""
+    wanted, row = (pick >= 0) & (pick < seen_length(facts, token, given)), tl.load(facts.rows + token, given, 0)
+    if facts.TREES:
+        wanted &= on_branch(pick, tl.load(facts.prefixes + token, given, 0), tl.load(facts.ancestors + token, given, 0))
+    slot = locate(facts, row, pick, wanted)
+    raise_fault(facts.faults, SLOT_FAULT, wanted & (slot < 0), row)
     return slot

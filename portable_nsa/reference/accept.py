@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..faults import Fault
+from ..contract.faults import Fault
 from ..ops import AcceptCall
 from .visibility import raise_fault
 

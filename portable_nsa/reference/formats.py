@@ -5,7 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from ..cache import SCALE_TILE, Cache
+from ..cache import Cache
+from ..contract.formats import SCALE_TILE
 
 AMAX_FLOOR = 1e-4
 FP16_MAX, FP16_SLACK = 65504.0, 66000.0  # an output between the two is within 1% of the first
@@ -62,11 +63,11 @@ def _code_values(fp8: torch.dtype, device: torch.device) -> Tensor:
 
 def quantise_index(cache: Cache, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Index keys or queries as the fp8 formats hold them."""
-    return quantise(hadamard(rows) if cache._layout.hadamard else rows, cache._layout.fp8)
+    return quantise(hadamard(rows) if cache.layout.hadamard else rows, cache.layout.fp8)
 
 
 def write_latent(cache: Cache, slots: Tensor, nope: Tensor, rope: Tensor) -> None:
-    layout = cache._layout
+    layout = cache.layout
     if layout.latent_format == "fp8":
         codes, scales = quantise(nope.unflatten(-1, (-1, SCALE_TILE)), layout.fp8)
         rows = torch.cat([codes.flatten(1), _bytes(scales), _bytes(rope.bfloat16())], dim=1)
@@ -79,7 +80,7 @@ def write_latent(cache: Cache, slots: Tensor, nope: Tensor, rope: Tensor) -> Non
 
 def read_latent(cache: Cache, slots: Tensor) -> Tensor:
     """fp32 [n, latent_dim + rope_dim]."""
-    layout, dim, field = cache._layout, cache.config.latent_dim, cache._fields()[0]
+    layout, dim, field = cache.layout, cache.config.latent_dim, cache._fields()[0]
     rows = field[_address(cache, field, slots)]
     if layout.latent_format != "fp8":
         return rows.float() if layout.latent_format == "plain" else widen(rows, layout.fp8)
@@ -92,7 +93,7 @@ def read_latent(cache: Cache, slots: Tensor) -> Tensor:
 
 def write_index(cache: Cache, slots: Tensor, keys: Tensor) -> None:
     parts = [keys]
-    if cache._layout.index_format != "plain":
+    if cache.layout.index_format != "plain":
         codes, scales = quantise_index(cache, keys)
         parts = [codes, _bytes(scales.unsqueeze(-1))]
     for field, part in zip(cache._index_fields(), parts, strict=True):
@@ -102,7 +103,7 @@ def write_index(cache: Cache, slots: Tensor, keys: Tensor) -> None:
 def read_index(cache: Cache, slots: Tensor) -> Tensor:
     """fp32 [n, index_dim], still rotated if the cache rotates."""
     keys, *scales = (field[_address(cache, field, slots)].flatten(1) for field in cache._index_fields())
-    return widen(keys, cache._layout.fp8) * scales[0].view(torch.float32) if scales else keys.float()
+    return widen(keys, cache.layout.fp8) * scales[0].view(torch.float32) if scales else keys.float()
 
 
 def _address(cache: Cache, field: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from ..cache import MAX_SLOTS
-from ..faults import Fault, word
+from ..contract.faults import Fault, word
+from ..contract.schedule import NO_TOKEN, SCORE_TILE
+from ..contract.tokens import Tokens
 from ..ops import PlanCall
-from ..tokens import NO_TOKEN, SCORE_TILE, Tokens
 from .visibility import locate, raise_fault
 
 
 def plan(call: PlanCall) -> None:
-    tokens, shape = call.tokens, call.tokens.shape
+    tokens, shape = call.tokens, call.tokens.limits
     device, requests = tokens.table.device, len(call.prefix_lens)
     new_lens = torch.as_tensor(call.new_lens, device=device).long().expand(requests)
     rows = call.rows if isinstance(call.rows, Tensor) else torch.arange(requests, device=device) + call.rows
@@ -71,7 +72,7 @@ def _climb(parents: Tensor, node: Tensor) -> tuple[Tensor, Tensor, Tensor, Tenso
 
 def _schedule(tokens: Tokens, has_row: Tensor, place: Tensor, start: Tensor, stop: Tensor) -> None:
     """Groups the tokens `start..stop - 1` of each request, and packs their scores into passes."""
-    shape, schedule = tokens.shape, tokens.shape.schedule
+    shape, schedule = tokens.limits, tokens.limits.schedule
     token = torch.arange(shape.max_tokens, device=place.device)
     member = (token - start) % schedule.group
     size = (stop - (token - member)).clamp(max=schedule.group)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..devices.target import Target
 from ..ops import Kernel, Kernels
-from ..target import Target
 from .accept import accept
 from .attend import attend
 from .commit import commit

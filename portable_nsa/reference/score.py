@@ -14,7 +14,7 @@ _MOST_TOKENS = 256
 
 
 def score(call: ScoreCall) -> Iterator[TopkCall]:
-    shape = call.tokens.shape
+    shape = call.tokens.limits
     width = max(1, int(call.tokens.visible[: call.num_tokens].max()))
     step = min(max(1, shape.workspace_bytes // (4 * width)), _MOST_TOKENS)
     scratch = torch.empty((min(step, len(call.out)), width), dtype=torch.float32, device=call.out.device)
@@ -31,9 +31,9 @@ def score(call: ScoreCall) -> Iterator[TopkCall]:
 def _score_request(call: ScoreCall, token: Tensor, row: Tensor, scores: Tensor, first: int) -> None:
     # In fp64, the order of summation, which follows the batch's shape, leaves no trace in fp32.
     queries, weights = call.index_q[token], call.weights[token].double()
-    if call.cache._layout.index_format != "plain":
+    if call.cache.layout.index_format != "plain":
         codes, scales = formats.quantise_index(call.cache, queries)
-        queries, weights = formats.widen(codes, call.cache._layout.fp8), weights * scales
+        queries, weights = formats.widen(codes, call.cache.layout.fp8), weights * scales
     queries = queries.double()
     length, block = int(call.tokens.visible[token].max()), max(1, min(_MOST_DOTS // weights.numel(), 1 << 14))
     for start in range(0, length, block):

@@ -1,6 +1,6 @@
 """Stores a step's rows."""
 
-from ..faults import Fault
+from ..contract.faults import Fault
 from ..ops import StoreCall
 from . import formats
 from .visibility import live, raise_fault

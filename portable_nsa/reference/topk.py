@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..contract.schedule import SCORE_TILE
 from ..ops import TopkCall
-from ..tokens import SCORE_TILE
 from .visibility import live, sees
 
 _MOST_SCORES = 1 << 22  # held at once

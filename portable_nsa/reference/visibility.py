@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..faults import Fault, word
-from ..tokens import Tokens
+from ..contract.faults import Fault, word
+from ..contract.tokens import Tokens
 
 
 def raise_fault(faults: Tensor, fault: Fault, where: Tensor, who: Tensor | int, size: Tensor | int = 0) -> None:
@@ -22,7 +22,7 @@ def live(tokens: Tokens, which: Tensor | slice, cache_slots: int) -> Tensor:
 def sees(tokens: Tokens, which: Tensor | slice, positions: Tensor) -> Tensor:
     """bool [tokens, n], for `positions` of shape [n] or [tokens, n]."""
     seen = (positions >= 0) & (positions < tokens.visible[which, None])
-    if not tokens.shape.trees:
+    if not tokens.limits.trees:
         return seen
     node = positions.long() - tokens.prefixes[which, None]
     return seen & ((node < 0) | (tokens.ancestors[which, None] >> node.clamp(0, 63) & 1).bool())
@@ -32,7 +32,7 @@ def locate(tokens: Tokens, rows: Tensor, positions: Tensor, wanted: Tensor, cach
     """The slots of the wanted positions, and -1 for the others and for those that lie outside the cache."""
     if not tokens.table.numel():
         return torch.full_like(positions, -1, dtype=torch.int64)
-    page_size = tokens.shape.page_size
+    page_size = tokens.limits.page_size
     positions = torch.where(wanted, positions, 0).long()
     pages = tokens.table[rows.long(), positions // page_size].long()
     inside = (pages >= 0) & (pages < cache_slots // page_size)

@@ -3,11 +3,12 @@
 import functools
 from typing import NamedTuple
 
-from ....arguments import address
-from ....cache import Cache, Layout
-from ....ops import AttendCall, Problem, Relaunch
-from ....target import Target
-from ....tokens import Shape, Tokens
+from ....cache import Cache
+from ....contract.formats import Layout
+from ....contract.schedule import PlanLimits
+from ....contract.tokens import Tokens
+from ....devices.target import Target
+from ....ops import AttendCall, Problem, Relaunch, address
 from ..jit.program import Program, Source, build_failures, constants
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
@@ -40,7 +41,7 @@ class _Choice(NamedTuple):
 def objections(problem: Problem) -> list[str]:
     config, plan, cache, target = problem.config, problem.plan, problem.cache, problem.target
     assert config and plan and cache
-    if reasons := support.inputs(problem) + support.latent_rows(config, cache):
+    if reasons := support.inputs(problem) + support.latent_rows(problem):
         return reasons
     # The kernels for any batch, a lone token and a full plan: each source that a call can need, in its likely variants.
     programs = [_choose(config.heads, config.rope_dim, plan, cache, None, target, 0).kernel]
@@ -51,7 +52,7 @@ def objections(problem: Problem) -> list[str]:
     return build_failures(*programs)
 
 
-def _common(rope_dim: int, plan: Shape, cache: Layout) -> dict[str, int]:
+def _common(rope_dim: int, plan: PlanLimits, cache: Layout) -> dict[str, int]:
     return support.latent_constants(rope_dim, cache) | token_constants(plan)
 
 
@@ -63,7 +64,7 @@ def _few_heads(target: Target, common: dict[str, int], settings: tuning.FewHeads
 
 @functools.lru_cache(maxsize=4096)
 def _choose(
-    heads: int, rope_dim: int, plan: Shape, cache: Layout, tokens: int | None, target: Target, device: int
+    heads: int, rope_dim: int, plan: PlanLimits, cache: Layout, tokens: int | None, target: Target, device: int
 ) -> _Choice:
     """`tokens` is None where the choice may not depend on the batch."""
     common = _common(rope_dim, plan, cache)
@@ -79,11 +80,11 @@ def _choose(
 def run(target: Target, call: AttendCall) -> Relaunch:
     cache, nope, rope, picks, out = call.cache, call.q_nope, call.q_rope, call.picks, call.out
     device, (rows, heads, _) = cache.device.index, out.shape
-    size, shape = None if call.batch_invariant else rows, call.tokens.shape
-    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, shape, cache._layout, size, target, device)
+    size, shape = None if call.batch_invariant else rows, call.tokens.limits
+    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, shape, cache.layout, size, target, device)
     pack = _PARAMS.packer(
         *("tokens", "latent", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
-        **strides(cache._latent, "page_stride", "row_stride"),
+        **strides(cache.latent_pages, "page_stride", "row_stride"),
         **strides(nope, "nope_token_stride", "nope_head_stride"),
         **strides(rope, "rope_token_stride", "rope_head_stride"),
         **strides(out, "out_token_stride", "out_head_stride"),
@@ -96,7 +97,7 @@ def run(target: Target, call: AttendCall) -> Relaunch:
     )
 
     def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
-        params = pack(pack_tokens(tokens), address(cache._latent), *addresses)
+        params = pack(pack_tokens(tokens), address(cache.latent_pages), *addresses)
         kernel.launch(device, rows * clusters * cluster, params, cluster)
 
     launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))

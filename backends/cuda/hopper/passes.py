@@ -9,11 +9,10 @@ import threading
 
 import torch
 
-from ....arguments import address
 from ....cache import Cache
-from ....ops import Problem, Relaunch, ScoreCall
-from ....target import Target
-from ....tokens import Tokens
+from ....contract.tokens import Tokens
+from ....devices.target import Target
+from ....ops import Problem, Relaunch, ScoreCall, address
 from ..jit.driver import Graph, current_stream
 from ..jit.program import Grid, Source, build_failures
 from ..jit.structs import Struct
@@ -44,7 +43,7 @@ def select(target: Target, call: ScoreCall) -> Relaunch:
 
     def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
         scratch = score.new_scratch(tokens)
-        score_params = pack_score(tokens, address(cache._index), queries, weights, scratch.data_ptr())
+        score_params = pack_score(tokens, address(cache.index_pages), queries, weights, scratch.data_ptr())
         topk_params = pack_topk(tokens, scratch.data_ptr(), tokens.visible.data_ptr(), out)
         # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
         if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ....tokens import Shape
+from ....contract.schedule import PlanLimits
 from ..jit.program import Program, Source, build_failures
 from ..jit.structs import Struct
 from ..jit.tokens import TOKENS
@@ -21,7 +21,7 @@ class PassKernel:
         """The variant that reads its parameters from a mailbox."""
         return self._relayed.variant(program.arch, **program.constants | {"RELAYED": True})
 
-    def build_failures(self, plan: Shape | None, *programs: Program) -> list[str]:
+    def build_failures(self, plan: PlanLimits | None, *programs: Program) -> list[str]:
         return build_failures(
             *programs, *(self.relayed(each) for each in programs if plan and plan.schedule.passes > 1)
         )

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ....arguments import address
-from ....cache import Layout
-from ....ops import Problem, ScoreCall, TopkCall
-from ....target import Target
-from ....tokens import Shape, Tokens
+from ....contract.formats import Layout
+from ....contract.schedule import PlanLimits
+from ....contract.tokens import Tokens
+from ....devices.target import Target
+from ....ops import Problem, ScoreCall, TopkCall, address
 from ...shared.vendor import unmet
 from ..jit.driver import tensor_map
 from ..jit.program import Grid, Program, constants
@@ -18,7 +18,7 @@ from ..jit.tokens import TOKENS, pack_tokens, token_constants
 from . import support, tuning, wgmma
 from .relay import PassKernel
 
-_STEP = 64  # keys that the kernel takes at once
+_SUBTILE = 64  # keys that the kernel takes at once
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PARAMS = Struct(
     "Params",
@@ -40,19 +40,19 @@ def objections(problem: Problem) -> list[str]:
     config, plan, cache = problem.config, problem.plan, problem.cache
     assert config and plan and cache
     needs = [(config.index_heads <= 128, f"takes at most 128 index heads, not {config.index_heads}")]
-    reasons = support.inputs(problem) + support.index_keys(config, cache) + unmet(needs)
+    reasons = support.inputs(problem) + support.index_keys(problem) + unmet(needs)
     return reasons or SCORE.build_failures(plan, _program(problem.target.arch, config.index_heads, plan, cache))
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(arch: str, heads: int, plan: Shape, cache: Layout) -> Program:
+def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout) -> Program:
     group = plan.schedule.group
     return SCORE.direct.variant(
         arch,
         HEADS=heads,
         GROUP=group,
         RELAYED=False,
-        BOXES=cache.page_size % _STEP == 0 and cache.index_format == "fp8",
+        TMA=cache.page_size % _SUBTILE == 0 and cache.index_format == "fp8",
         **constants(tuning.score(read_once=plan.max_tokens <= group * plan.max_requests)),
         **support.index_constants(cache),
         **token_constants(plan),
@@ -62,13 +62,13 @@ def _program(arch: str, heads: int, plan: Shape, cache: Layout) -> Program:
 def prepare(target: Target, call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
     """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
     cache, queries, weights = call.cache, call.index_q, call.weights
-    assert cache._index is not None
-    kernel = _program(target.arch, weights.shape[1], call.tokens.shape, cache._layout)
-    device, page_sizes = cache.device.index, (cache._index.stride(0), cache.num_slots, cache.page_size, _STEP)
-    uses_tma = kernel.constants["BOXES"]
+    assert cache.index_pages is not None
+    kernel = _program(target.arch, weights.shape[1], call.tokens.limits, cache.layout)
+    device, page_sizes = cache.device.index, (cache.index_pages.stride(0), cache.num_slots, cache.page_size, _SUBTILE)
+    uses_tma = kernel.constants["TMA"]
     pack_params = _PARAMS.packer(
         *("pages", "tokens", "index", "queries", "weights", "scores"),
-        **strides(cache._index, "page_stride"),
+        **strides(cache.index_pages, "page_stride"),
         **strides(queries, "token_stride", "head_stride"),
         **strides(weights, "weight_token_stride", "weight_head_stride"),
         weight_type=_WEIGHT_TYPES[weights.dtype],
@@ -84,12 +84,12 @@ def prepare(target: Target, call: ScoreCall) -> tuple[Grid, Callable[..., bytes]
 
 
 def new_scratch(tokens: Tokens) -> torch.Tensor:
-    return tokens.slots.new_empty(tokens.shape.schedule.scratch, dtype=torch.float32)
+    return tokens.slots.new_empty(tokens.limits.schedule.scratch, dtype=torch.float32)
 
 
 def run(target: Target, call: ScoreCall) -> Iterator[TopkCall]:
     (grid, pack), scratch = prepare(target, call), new_scratch(call.tokens)
-    params = pack(call.tokens, *map(address, (call.cache._index, call.index_q, call.weights, scratch)))
+    params = pack(call.tokens, *map(address, (call.cache.index_pages, call.index_q, call.weights, scratch)))
     for index in range(call.passes):
         grid.kernel.launch(call.cache.device.index, grid.blocks, SCORE.pack_pass(params, index))
         yield call.packed(scratch, index)

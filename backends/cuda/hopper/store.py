@@ -2,11 +2,11 @@
 
 import functools
 
-from ....arguments import address
-from ....cache import Cache, Layout
-from ....ops import Problem, Relaunch, StoreCall
-from ....target import Target
-from ....tokens import Tokens
+from ....cache import Cache
+from ....contract.formats import Layout
+from ....contract.tokens import Tokens
+from ....devices.target import Target
+from ....ops import Problem, Relaunch, StoreCall, address
 from ..jit.program import Program, Source, build_failures
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
@@ -32,8 +32,8 @@ def objections(problem: Problem) -> list[str]:
     config, cache = problem.config, problem.cache
     assert config and cache
     reasons = support.inputs(problem)
-    reasons += support.latent_rows(config, cache) if cache.latent_format else []
-    reasons += support.index_keys(config, cache) if cache.index_format else []
+    reasons += support.latent_rows(problem) if cache.latent_format else []
+    reasons += support.index_keys(problem) if cache.index_format else []
     return list(dict.fromkeys(reasons)) or build_failures(_program(problem.target.arch, config.rope_dim, cache))
 
 
@@ -46,21 +46,23 @@ def _program(arch: str, rope_dim: int, cache: Layout) -> Program:
 
 def run(target: Target, call: StoreCall) -> Relaunch:
     cache, blocks = call.cache, -(-call.limit // _TOKENS_PER_BLOCK)
-    kernel, device = _program(target.arch, cache.config.rope_dim, cache._layout), cache.device.index
+    kernel, device = _program(target.arch, cache.config.rope_dim, cache.layout), cache.device.index
     pack = _PARAMS.packer(
         *("tokens", "latent", "index", "nope", "rope", "keys"),
         **strides(call.nope, "nope_stride"),
         **strides(call.rope, "rope_stride"),
         **strides(call.index_k, "key_stride"),
-        **strides(cache._latent, "page_stride", "row_stride"),
-        **strides(cache._index, "index_page_stride"),
+        **strides(cache.latent_pages, "page_stride", "row_stride"),
+        **strides(cache.index_pages, "index_page_stride"),
         limit=call.limit,
         cache_slots=cache.num_slots,
     )
 
     def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
         kernel.launch(
-            device, blocks, pack(pack_tokens(tokens), address(cache._latent), address(cache._index), *addresses)
+            device,
+            blocks,
+            pack(pack_tokens(tokens), address(cache.latent_pages), address(cache.index_pages), *addresses),
         )
 
     launch(call.tokens, cache, address(call.nope), address(call.rope), address(call.index_k))

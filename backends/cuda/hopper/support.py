@@ -2,8 +2,7 @@
 
 import torch
 
-from ....cache import Layout
-from ....config import Config
+from ....contract.formats import Layout
 from ....ops import Problem
 from ...shared.vendor import unmet
 
@@ -12,25 +11,27 @@ def inputs(problem: Problem) -> list[str]:
     return unmet([(problem.dtype == torch.bfloat16, f"takes bf16 inputs, not {problem.dtype}")])
 
 
-def latent_rows(config: Config, cache: Layout) -> list[str]:
+def latent_rows(problem: Problem) -> list[str]:
+    config, cache, placement = problem.config, problem.cache, problem.placement
+    assert config and cache and placement
     return unmet(
         [
             (config.latent_dim == 512, f"takes a latent_dim of 512, not {config.latent_dim}"),
             (config.rope_dim in (0, 64), f"takes a rope_dim of 64 or 0, not {config.rope_dim}"),
-            (cache.latent_format != "fp8_raw", "takes 'plain' or 'fp8' latent rows, not 'fp8_raw'"),
             (cache.latent_format == "plain" or cache.fp8 == torch.float8_e4m3fn, f"takes e4m3fn, not {cache.fp8}"),
-            (cache.latent_alignment == 16, "needs latent rows on 16-byte boundaries"),
+            (placement.latent_alignment == 16, "needs latent rows on 16-byte boundaries"),
         ]
     )
 
 
-def index_keys(config: Config, cache: Layout) -> list[str]:
+def index_keys(problem: Problem) -> list[str]:
+    config, cache, placement = problem.config, problem.cache, problem.placement
+    assert config and cache and placement
     return unmet(
         [
             (config.index_dim == 128, f"takes an index_dim of 128, not {config.index_dim}"),
-            (cache.index_format != "plain", "takes fp8 index keys, not plain ones"),
             (cache.fp8 == torch.float8_e4m3fn, f"takes e4m3fn, not {cache.fp8}"),
-            (cache.index_alignment == 16, "needs index pages on 16-byte boundaries"),
+            (placement.index_alignment == 16, "needs index pages on 16-byte boundaries"),
         ]
     )
 

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 
+from ....contract.tokens import Tokens
+from ....devices.target import Target
 from ....errors import InputError
 from ....ops import Problem, TopkCall
-from ....target import Target
-from ....tokens import Tokens
 from ..jit.program import Grid, Program, constants
 from ..jit.structs import Struct
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
@@ -64,7 +64,7 @@ def prepare(target: Target, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]
         if width > _MAX_WIDTH:
             raise InputError(f"scores: expected at most {_MAX_WIDTH} columns, got {width}")
     else:
-        stride, width, in_passes = 0, tokens.shape.capacity, tokens.shape.schedule.passes > 1
+        stride, width, in_passes = 0, tokens.limits.capacity, tokens.limits.schedule.passes > 1
     pack_params = _PARAMS.packer(
         *("tokens", "scores", "lengths", "out"),
         row_stride=stride,
@@ -80,7 +80,7 @@ def prepare(target: Target, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]
     def pack(tokens: Tokens | None, *addresses: int) -> bytes:
         return pack_params(b"" if tokens is None else pack_tokens(tokens), *addresses)
 
-    return _choose(rows, tokens is not None and tokens.shape.trees, in_passes, target, device), pack
+    return _choose(rows, tokens is not None and tokens.limits.trees, in_passes, target, device), pack
 
 
 def run(target: Target, call: TopkCall) -> None:

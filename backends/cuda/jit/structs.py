@@ -35,7 +35,7 @@ class Struct:
                 layout, self.alignment = layout + code, max(self.alignment, alignment)
                 self.names.append(field)
         self._packed = struct.Struct(f"{layout}{-struct.calcsize(layout) % self.alignment}x")
-        self.size = self._packed.size
+        self.size: int = self._packed.size
         self.declaration = f"struct {name} {{{members}}};\n{checks}static_assert(sizeof({name}) == {self.size});\n"
 
     def pack(self, **values: Any) -> bytes:

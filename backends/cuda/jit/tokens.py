@@ -4,8 +4,9 @@ import weakref
 
 import torch
 
-from ....faults import Fault
-from ....tokens import SCORE_TILE, Shape, Tokens
+from ....contract.faults import Fault
+from ....contract.schedule import SCORE_TILE, PlanLimits
+from ....contract.tokens import Tokens
 from .structs import Struct
 
 TOKENS = Struct(
@@ -28,12 +29,12 @@ def pack_tokens(tokens: Tokens) -> bytes:
     """A plan's arrays never move, so they are packed once."""
     if (packed := _packed.get(tokens)) is None:
         addresses = {name: getattr(tokens, name).data_ptr() for name in TOKENS.names[:-2]}
-        packed = TOKENS.pack(**addresses, table_stride=tokens.table.stride(0), max_tokens=tokens.shape.max_tokens)
+        packed = TOKENS.pack(**addresses, table_stride=tokens.table.stride(0), max_tokens=tokens.limits.max_tokens)
         _packed[tokens] = packed
     return packed
 
 
-def token_constants(shape: Shape | None = None, trees: bool = False) -> dict[str, int]:
+def token_constants(shape: PlanLimits | None = None, trees: bool = False) -> dict[str, int]:
     """What tokens.cuh needs. A kernel that reads no table passes no shape, and so has fewer variants."""
     table = {
         "TABLE_PAGE": shape.page_size if shape else 1,

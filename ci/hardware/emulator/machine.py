@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +82,7 @@ def _argument_segment(
     kernel: CompiledKernel, program: Program, grid: Sequence[int], arguments: Sequence[Any], memory: GlobalMemory
 ) -> np.ndarray:
     given = []
-    for (name, kind), value in zip(kernel.src.signature.items(), arguments, strict=False):
+    for name, kind, value in _flattened(kernel.src.signature.items(), arguments):
         if isinstance(value, torch.Tensor):
             given.append(struct.pack("Q", memory.map_tensor(f"'{name}'", value)))
         elif kind != "constexpr":
@@ -96,6 +96,15 @@ def _argument_segment(
         assert len(value) == size, f"an argument of {len(value)} bytes where {kernel.name} takes {size}"
         segment[offset : offset + size] = value
     return np.frombuffer(segment, np.uint8)
+
+
+def _flattened(signature: Iterable[tuple[str, Any]], arguments: Sequence[Any]) -> Iterator[tuple[str, str, Any]]:
+    """A tuple's members are arguments of their own."""
+    for (name, kind), value in zip(signature, arguments, strict=False):
+        if isinstance(kind, tuple):
+            yield from _flattened(zip(value._fields, kind, strict=True), value)
+        else:
+            yield name, kind, value
 
 
 def _start(wave: Wave, program: Program, segment: int, ids: np.ndarray, number: int) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...reference.compare import Mismatch
 from ...speculation import accept
 from .. import checks
-from ..case import Group, Mismatch, Size
+from ..case import Group, Size
 from ..drafts import Drafts, Sampling, Verdict, check_verdicts
 from ..scene import Scene
 from ..spec import BRANCHES, CHAIN, STAR, WIDEST_TREE, Setup, Step

@@ -9,8 +9,9 @@ from ...attention import topk
 from ...batch import Batch, table_width
 from ...errors import CapacityError
 from ...ops import ScoreCall
+from ...reference.compare import Mismatch
 from .. import checks
-from ..case import LAYER, SELECT, Group, Mismatch, Size
+from ..case import LAYER, SELECT, Group, Size
 from ..scene import Scene
 from ..spec import Setup, Step
 from ..subject import Subject
@@ -177,8 +178,9 @@ def scores_in_little_memory(subject: Subject) -> None:
     expected = unlimited.select(unlimited.plan(scene.batch(step)), scene.cache, inputs.index_q, inputs.index_weights)
     checks.same_picks(picks, checks.in_order(expected))
     plan = scene.plan(step)
-    scorer = scene.attn._kernel("score", scene.attn._problems(plan, scene.cache)["score"])
-    for each in scorer.run(ScoreCall(plan._tokens, scene.cache, inputs.index_q, inputs.index_weights, picks)):
+    scorer = scene.attn._setting.choose("score", scene.attn._problems(plan, scene.cache)["score"])
+    queries = {"index_q": inputs.index_q, "weights": inputs.index_weights}
+    for each in scorer.run(ScoreCall(tokens=plan._tokens, cache=scene.cache, out=picks, **queries)):
         if each.scores.nbytes > 16 << 10:
             raise Mismatch(f"a pass holds {each.scores.nbytes} bytes of scores, but workspace_bytes is {16 << 10}")
 

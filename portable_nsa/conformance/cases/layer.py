@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...plan import Plan
+from ...reference.compare import Mismatch
 from .. import checks
-from ..case import LAYER, SELECT, Group, Mismatch, Size
+from ..case import LAYER, SELECT, Group, Size
 from ..scene import Inputs, Scene, device_only
 from ..spec import BRANCHES, BRIEF, CHAIN, STAR, STEPS, Setup, Step
 from ..subject import Subject

@@ -6,10 +6,10 @@ import torch
 
 from ...attention import SparseAttention
 from ...batch import Batch
+from ...contract.faults import MAX_POSITIONS
+from ...contract.tokens import Tokens
 from ...errors import CapacityError, InputError
-from ...faults import MAX_POSITIONS
 from ...plan import Plan
-from ...tokens import Tokens
 from .. import checks
 from ..case import Group, Size
 from ..scene import Scene, device_only
@@ -18,13 +18,13 @@ from ..subject import Subject
 
 GROUP = Group("plan", ("plan",))
 _SETUP = Setup(latent=None)
-_NOT_COMPARED = ("shape", "table", "request_stops", "record")
+_NOT_COMPARED = ("limits", "table", "request_stops", "record")
 
 
 def check_plan(scene: Scene, step: Step, batch: Batch, plan: Plan) -> None:
     """The tokens' facts are the step's, and the schedule of scoring is the reference's."""
     tokens = plan._tokens
-    facts = scene.facts(step, tokens.shape.max_tokens)
+    facts = scene.facts(step, tokens.limits.max_tokens)
     for name in ("slots", "positions", "visible", "prefixes", "parents"):
         checks.equal(name, getattr(tokens, name), getattr(facts, name))
     checks.equal("rows", tokens.rows * (facts.slots >= 0), facts.rows)
@@ -38,7 +38,7 @@ def check_plan(scene: Scene, step: Step, batch: Batch, plan: Plan) -> None:
         kernels="reference",
         batch_invariant=setup.batch_invariant,
         workspace_bytes=setup.workspace_bytes,
-    ).plan(batch, max_requests=tokens.shape.max_requests, max_tokens=tokens.shape.max_tokens)
+    ).plan(batch, max_requests=tokens.limits.max_requests, max_tokens=tokens.limits.max_tokens)
     for field in dataclasses.fields(Tokens):
         if field.name not in _NOT_COMPARED:
             checks.equal(field.name, getattr(tokens, field.name), getattr(reference._tokens, field.name))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .step import Step
+from .step import Forward
 
 
 def deepseek_forward(
-    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Step, **_: Any
+    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Forward, **_: Any
 ) -> tuple[Tensor, None]:
     return _attend(module, attention_mask, hidden_states, position_embeddings, None, interleaved_index=False)[0], None
 
@@ -22,7 +22,7 @@ def glm_forward(
     module: Any,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Step,
+    attention_mask: Forward,
     prev_topk_indices: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None, Tensor]:
@@ -34,7 +34,7 @@ def glm_forward(
 
 def _attend(
     module: Any,
-    step: Step,
+    step: Forward,
     hidden: Tensor,
     angles: tuple[Tensor, Tensor],
     picks: Tensor | None,

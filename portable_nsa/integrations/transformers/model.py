@@ -14,7 +14,7 @@ import portable_nsa as nsa
 from . import attention, documents, modules
 from .cache import Formats, PagedLayer
 from .runtime import Runtime
-from .step import Step
+from .step import Forward
 
 _OLDEST = (5, 17)
 _FORWARDS: dict[str, Callable[..., Any]] = {
@@ -85,7 +85,7 @@ def _decode(decoder: Any, runtime: Runtime, *args: Any, **kwargs: Any) -> Any:
         kwargs["position_ids"] = documents.positions(starts, mask).to(inputs.device)
 
     # A dict counts as masks that are ready, so no [tokens, context] mask is built and each layer is handed the step.
-    step = Step(runtime, layers, mask, inputs.shape[1], starts)
+    step = Forward(runtime, layers, mask, inputs.shape[1], starts)
     kwargs |= {"attention_mask": dict.fromkeys(decoder.config.layer_types, step), cache_name: cache}
     with torch.no_grad():
         result = original(decoder, **kwargs)

@@ -12,7 +12,7 @@ from .cache import PAGE_SIZE, PagedLayer
 from .runtime import Runtime
 
 
-class Step:
+class Forward:
     """`mask` is on the host. It tells real tokens from padding, in the cached columns and then the `new` ones.
 
     Each sequence is a request. In a packed batch each document is, and `starts` marks their first tokens.

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from ... import Cache, accept
-from ...bench import checks
-from ...conformance.case import Mismatch
-from ...conformance.checks import ATTENTION_TOLERANCE, SCORE_TOLERANCE
-from ...reference import formats
+from .. import Cache, accept
+from ..reference import compare, formats
+from ..reference.compare import ATTENTION_TOLERANCE, SCORE_TOLERANCE, Mismatch
 from .model import Drafter
 from .server import Attended, Server, Verified
 
@@ -62,18 +60,18 @@ class Audit:
         """The last token of `sequence`. A tree's nodes are stored at other positions than their own."""
         who, positions = f"request {request} at position {len(sequence) - 1}", _positions(sequence)
         q, index_q, weights = (values[0] for values in self.server.model.queries(sequence[-1:]))
-        scores = checks.scores(self._rebuilt(sequence, positions[:0], positions), positions, index_q, weights)
-        error = checks.selection_error(scores, stored_at, picks, self.server.attn.config.topk)
-        self.select_error = max(self.select_error, checks.require(f"picks of {who}", error, SCORE_TOLERANCE))
+        scores = compare.scores(self._rebuilt(sequence, positions[:0], positions), positions, index_q, weights)
+        error = compare.selection_error(scores, stored_at, picks, self.server.attn.config.topk)
+        self.select_error = max(self.select_error, compare.require(f"picks of {who}", error, SCORE_TOLERANCE))
         picked = torch.searchsorted(stored_at, picks[picks >= 0].long())
-        error = checks.attention_error(self._rebuilt(sequence, picked, picked[:0]), _positions(picked), q, out)
-        self.attend_error = max(self.attend_error, checks.require(f"output of {who}", error, ATTENTION_TOLERANCE))
+        error = compare.attention_error(self._rebuilt(sequence, picked, picked[:0]), _positions(picked), q, out)
+        self.attend_error = max(self.attend_error, compare.require(f"output of {who}", error, ATTENTION_TOLERANCE))
         self.tokens += 1
 
     def _rebuilt(self, sequence: Tensor, latent_at: Tensor, index_at: Tensor) -> Cache:
         """A cache whose first slots hold the latent rows and the index keys of these positions."""
         like, model = self.server.cache, self.server.model
-        config, layout = like.config, like._layout
+        config, layout = like.config, like.layout
         assert layout.latent_format and layout.index_format
         pages = -(-max(len(latent_at), len(index_at)) // like.page_size)
         cache = Cache.allocate(

@@ -5,11 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...target import Target
+
+class Card(NamedTuple):
+    name: str
+    arch: str
+    units: int
+    shared_memory: int
 
 
 class Survey(NamedTuple):
-    cards: tuple[tuple[str, Target], ...]  # each one's name and facts, in HIP's order, which is a ROCm torch's
+    cards: tuple[Card, ...]  # in HIP's order, which is a ROCm torch's
     problem: str | None = None  # why there are none
 
 
@@ -28,24 +33,24 @@ def survey() -> Survey:
         return Survey((), f"the HIP runtime is unusable: {error}")
 
 
-def refined(index: int, by_torch: Target) -> Target:
+def card(index: int, arch: str) -> Card | None:
     """HIP's facts about a ROCm torch's device. Bindings for another release of ROCm could misread them all."""
     cards = survey().cards
-    return cards[index][1] if index < len(cards) and cards[index][1].arch == by_torch.arch else by_torch
+    return cards[index] if index < len(cards) and cards[index].arch == arch else None
 
 
 def advice() -> str | None:
     """For a user whose AMD card this torch cannot drive."""
     if torch.version.hip or not (cards := survey().cards):
         return None
-    name, card = cards[0]
+    name, arch, units, shared_memory = cards[0]
     return (
-        f"An AMD card is present ({name}, {card.arch}, {card.units} compute units, {card.shared_memory >> 10} KiB of "
+        f"An AMD card is present ({name}, {arch}, {units} compute units, {shared_memory >> 10} KiB of "
         f"LDS), but torch {torch.__version__} is not a ROCm build. Install one that is: see docs/hardware.md."
     )
 
 
-def _card(hip: Any, index: int) -> tuple[str, Target]:
+def _card(hip: Any, index: int) -> Card:
     try:
         status, facts = hip.hipGetDeviceProperties(index)
     except TypeError:  # older releases take the structure to fill
@@ -54,7 +59,7 @@ def _card(hip: Any, index: int) -> tuple[str, Target]:
     if int(status):
         raise RuntimeError(f"it answered {status.name} for device {index}")
     arch = _text(facts.gcnArchName).partition(":")[0]
-    return _text(facts.name), Target("rocm", arch, facts.multiProcessorCount, facts.sharedMemPerBlock)
+    return Card(_text(facts.name), arch, facts.multiProcessorCount, facts.sharedMemPerBlock)
 
 
 def _text(field: str | bytes) -> str:

@@ -1,9 +1,14 @@
 """What a device is. Choosing kernels for it is `dispatch`'s job."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
 import torch
+
+from . import hip
+
+_ALREADY_CURRENT = contextlib.nullcontext()
 
 
 class Target(NamedTuple):
@@ -25,13 +30,24 @@ def of(device: torch.device) -> Target:
     return _gpu(device.index) if device.type == "cuda" else CPU
 
 
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes `device` the one that kernels launch on."""
+    if device.type != "cuda" or torch.cuda.current_device() == device.index:
+        return _ALREADY_CURRENT
+    return torch.cuda.device(device)
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def _gpu(index: int) -> Target:
     card = torch.cuda.get_device_properties(index)
     shared = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
     if torch.version.hip:
-        from .backends.rocm import hip
-
         arch = card.gcnArchName.partition(":")[0]
-        return hip.refined(index, Target("rocm", arch, card.multi_processor_count, shared))
+        if exact := hip.card(index, arch):
+            return Target("rocm", arch, exact.units, exact.shared_memory)
+        return Target("rocm", arch, card.multi_processor_count, shared)
     return Target("cuda", f"sm_{card.major}{card.minor}", card.multi_processor_count, shared)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import InputError
+from ..errors import InputError
 
 INTEGER_DTYPES = (torch.int32, torch.int64)
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -152,10 +152,6 @@ def on_device(name: str, value: Tensor, device: torch.device) -> Tensor:
     return staged.to(device, non_blocking=True)
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def is_vector_aligned(value: Tensor) -> bool:
     """Whether each innermost row is contiguous and starts on a 16-byte boundary, as wide loads need."""
     strides = value.stride()
@@ -163,7 +159,7 @@ def is_vector_aligned(value: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def form(*facts: object) -> object:
+def interned(*facts: object) -> object:
     """Stands for the facts in a key, and is quicker to compare. Different facts never share one."""
     return object()
 

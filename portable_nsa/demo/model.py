@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...config import Config
+from ..config import Config
 
 VOCABULARY = 32749  # a prime, so that the successor rules visit every token
 _ROWS = 251  # distinct embeddings

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ... import dispatch
-from ...ops import Problem
+from ..ops import Problem
+from ..runtime import dispatch
 from .audit import Audit
 from .model import Drafter
 from .server import Server
@@ -49,8 +49,8 @@ def _generate(name: str, server: Server, drafter: Drafter, steps: Iterable[int])
         audit.verify(number, drafter, result)
         tokens, turns = tokens + int(result.counts.sum()), turns + live
     phase = _phase(name, server, audit, seconds, tokens)
-    problem = Problem(server.attn._base.target, dtype=torch.float32)
-    phase["kernels"]["accept"] = dispatch.choose("accept", server.attn._choices, problem)[0]
+    problem = Problem(server.attn._setting.problem.target, dtype=torch.float32)
+    phase["kernels"]["accept"] = dispatch.choose("accept", server.attn._setting.choices, problem)[0]
     return phase | {"graph": server.attn.device.type == "cuda", "tokens_per_step": tokens / turns if turns else None}
 
 
@@ -63,7 +63,7 @@ def _phase(name: str, server: Server, audit: Audit, seconds: list[float], tokens
     return {
         "name": name,
         "kernels": {
-            operation: dispatch.choose(operation, attn._choices, problem)[0] for operation, problem in problems
+            operation: dispatch.choose(operation, attn._setting.choices, problem)[0] for operation, problem in problems
         },
         "graph": False,
         "steps": len(seconds),

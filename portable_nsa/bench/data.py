@@ -1,4 +1,4 @@
-"""A workload's data: `Scene(WORKLOADS["3"], Pool(device))`. Every contender reads the same bytes."""
+"""A workload's data: `WorkloadData(WORKLOADS["3"], SharedCaches(device))`. Every contender reads the same bytes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,9 +10,8 @@ from torch import Tensor
 from ..batch import Batch
 from ..cache import Cache
 from ..config import Config
-from ..conformance.checks import ATTENTION_TOLERANCE, SCORE_TOLERANCE
-from ..reference import formats
-from . import checks
+from ..reference import compare, formats
+from ..reference.compare import ATTENTION_TOLERANCE, SCORE_TOLERANCE
 from .workloads import PAGE_SIZE, Workload
 
 GPU_PAGES = 1 << 17  # 8M slots: twice the largest workload, and far more than any L2
@@ -22,7 +21,7 @@ _SAMPLES = 6
 _DRAFT_NOISE = 0.15  # leaves two drafts of a request about 80% of their picks in common
 
 
-class Pool:
+class SharedCaches:
     """Caches full of Gaussian rows, filled at first use and shared by all workloads."""
 
     def __init__(self, device: torch.device, pages: int = GPU_PAGES) -> None:
@@ -53,9 +52,10 @@ class Pool:
     def _fill_index(self, config: Config) -> Tensor:
         """Keys never repeat, since ties would change top-k's work. Gaussian rows need no rotation."""
         sample = Cache.allocate(config, 1, device=self.device)
-        index = torch.empty(self.pages, PAGE_SIZE * (config.index_dim + 4), dtype=torch.uint8, device=self.device)
+        assert sample.index is not None
+        index = torch.empty(self.pages, *sample.index.shape[1:], dtype=torch.uint8, device=self.device)
         for pages in index.split(_CHUNK_PAGES):
-            codes, scales = formats.quantise(self.randn(len(pages), PAGE_SIZE, config.index_dim), sample._layout.fp8)
+            codes, scales = formats.quantise(self.randn(len(pages), PAGE_SIZE, config.index_dim), sample.layout.fp8)
             torch.cat([codes.flatten(1), scales.view(torch.uint8)], dim=1, out=pages)
         return index
 
@@ -78,10 +78,10 @@ class Sample(NamedTuple):
     scores: Tensor
 
 
-class Scene:
+class WorkloadData:
     """Queries, and for each copy of the call a table of other pages, scattered over the pool."""
 
-    def __init__(self, workload: Workload, pool: Pool, copies: int | None = None) -> None:
+    def __init__(self, workload: Workload, pool: SharedCaches, copies: int | None = None) -> None:
         config, tokens, device = workload.config, workload.tokens, pool.device
         self.workload, self.config, self.pool, self.device = workload, config, pool, device
         self.copies = copies or workload.copies
@@ -103,7 +103,7 @@ class Scene:
             copy, (request, node) = number % self.copies, divmod(token, self.workload.new)
             visible = self.workload.contexts[request] - self.workload.new + node + 1
             slots = _slots(self.page_tables[copy][request])[:visible]
-            scores = checks.scores(self.cache, slots, self.index_q[token], self.weights[token])
+            scores = compare.scores(self.cache, slots, self.index_q[token], self.weights[token])
             samples.append(Sample(copy, token, slots, scores))
         return samples
 
@@ -123,7 +123,7 @@ class Scene:
 
         def error(sample: Sample) -> float:
             names = sample.slots if as_slots else torch.arange(len(sample.slots), device=self.device)
-            return checks.selection_error(sample.scores, names, picks[sample.copy][sample.token], self.config.topk)
+            return compare.selection_error(sample.scores, names, picks[sample.copy][sample.token], self.config.topk)
 
         return self.check("picks", error, SCORE_TOLERANCE)
 
@@ -132,12 +132,12 @@ class Scene:
             own = picks[sample.copy][sample.token]
             slots = own[own >= 0] if as_slots else sample.slots[own[own >= 0].long()]
             out = outs[sample.copy][sample.token, : self.config.heads]
-            return checks.attention_error(self.cache, slots, self.q[sample.token], out)
+            return compare.attention_error(self.cache, slots, self.q[sample.token], out)
 
         return self.check("output", error, ATTENTION_TOLERANCE)
 
     def check(self, what: str, error: Callable[[Sample], float], tolerance: float) -> float:
-        return max(checks.require(f"{what} of token {s.token}", error(s), tolerance) for s in self.samples)
+        return max(compare.require(f"{what} of token {s.token}", error(s), tolerance) for s in self.samples)
 
     def _per_token(self, *shape: int) -> Tensor:
         requests = len(self.workload.contexts)

@@ -6,13 +6,13 @@ import itertools
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .errors import InputError
+from ..errors import InputError
 
 now = itertools.count().__next__  # orders updates of plans and verdicts of `accept`
 
 
 @dataclasses.dataclass(eq=False)
-class _Verdict:
+class _Decision:
     version: int  # of its path. With another, the caller has refilled that tensor
     decided_at: int | None  # None until it has met a plan
 
@@ -22,7 +22,7 @@ _verdicts = WeakIdKeyDictionary()
 
 def note_verdict(path: Tensor, planned: bool) -> None:
     """Of an eager `accept`. A captured one has a new verdict at each replay, in the same tensor."""
-    _verdicts[path] = _Verdict(path._version, now() if planned else None)
+    _verdicts[path] = _Decision(path._version, now() if planned else None)
 
 
 class Ledger:

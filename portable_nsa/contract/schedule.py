@@ -1,4 +1,4 @@
-"""The per-token facts that the planner writes and every kernel reads."""
+"""A plan's limits, and how its scoring is shared out within them."""
 
 import dataclasses
 from typing import NamedTuple
@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .config import Config
-from .faults import FaultRecord
+from ..config import Config
 
 SCORE_TILE = 128  # keys in one unit of scoring work
 MAX_GROUP = 8
@@ -52,7 +51,7 @@ class Schedule(NamedTuple):
         return cls(group, pass_tiles, most_tiles // pass_tiles + 1, (pass_tiles - 1 + row_tiles) * group * SCORE_TILE)
 
 
-class Shape(NamedTuple):
+class PlanLimits(NamedTuple):
     """What a plan fixes."""
 
     max_requests: int
@@ -85,51 +84,12 @@ def _most_groups(max_requests: int, tokens: int, group: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tokens:
-    """Device arrays with one int32 entry per token up to `max_tokens`, rewritten in place by each update.
+class ScoreSchedule:
+    """One step's groups, tiles and passes: int32 device arrays, most with an entry for each token."""
 
-    Kernels follow these rules:
-    - A token is *live* if `0 <= slots[t] < cache.num_slots`. Any other is padding, as is any row past `max_tokens`.
-    - It sees the positions below `visible[t]`; in a tree, of those from `prefixes[t]` on, only the ones whose bit
-      `position - prefixes[t]` is set in `ancestors[t]`. That makes `positions[t] + 1` in all.
-    - The table is read live. An entry outside the cache hides its positions and raises `Fault.SLOT`.
-    """
-
-    shape: Shape
-    table: Tensor
-    rows: Tensor  # its request's row of the table, always in range; 0 for a padding request
-    positions: Tensor  # its RoPE position; 0 for padding
-    slots: Tensor  # -1 for padding
-    visible: Tensor  # 0 for padding
-    prefixes: Tensor  # its request's prefix; 0 for padding
-    parents: Tensor  # its parent node, in a chain the one before; -1 for a root and for padding
-    ancestors: Tensor  # int64; in a tree, a bit for each ancestor and for the node itself; otherwise 0
     group_sizes: Tensor  # for the first token of a group with work, the group's tokens; otherwise 0
     tile_starts: Tensor  # the first tile of its group; never decreases, and is the step's total past the last request
     tile_stops: Tensor  # the tile after its group's last
     score_offsets: Tensor  # where its scores start in its pass's scratch, in units of SCORE_TILE
     pass_tokens: Tensor  # [passes + 1]: each pass's first token, or NO_TOKEN
     pass_starts: Tensor  # [passes + 1]: each pass's first tile, or the step's total
-    request_stops: Tensor  # int64 [max_requests], the planner's own: the running sum of new_lens
-    record: FaultRecord
-
-    @property
-    def faults(self) -> Tensor:
-        """int64 [len(Fault)], in host memory that the device can write. It takes plain stores, and no atomics."""
-        return self.record.words
-
-    @classmethod
-    def allocate(cls, shape: Shape, table: Tensor, record: FaultRecord) -> "Tokens":
-        tokens, bounds = shape.max_tokens, shape.schedule.passes + 1
-        sizes = {field.name: tokens for field in dataclasses.fields(cls) if field.type is Tensor}
-        sizes.update(pass_tokens=bounds, pass_starts=bounds)
-        sizes.update(ancestors=2 * tokens, request_stops=2 * shape.max_requests)
-        del sizes["table"]
-        # One allocation, with every array on a 16-byte boundary and never at a null address.
-        spans = [size // 4 * 4 + 4 for size in sizes.values()]
-        with torch.inference_mode(False):  # a plan made in inference mode can still be updated outside it
-            parts = torch.zeros(sum(spans), dtype=torch.int32, device=table.device).split(spans)
-            arrays = {name: part[:size] for (name, size), part in zip(sizes.items(), parts, strict=True)}
-            for name in ("ancestors", "request_stops"):
-                arrays[name] = arrays[name].view(torch.int64)
-        return cls(shape, table, **arrays, record=record)

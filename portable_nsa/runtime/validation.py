@@ -1,26 +1,40 @@
 """Turns a layer's arguments into validated kernel calls. Nothing here writes to a caller's tensor."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import arguments, overlaps
-from .cache import Cache
-from .config import Config
-from .errors import InputError
-from .ops import AttendCall, ScoreCall, StoreCall
-from .plan import Plan
+from ..cache import Cache
+from ..config import Config
+from ..errors import InputError
+from ..inputs import arguments, overlaps
+from ..ops import AttendCall, Kernel, Problem, ScoreCall, StoreCall
+from ..plan import Plan
+from . import dispatch
 
 # Whole rows, or their (nope, rope) parts.
 Rows = Tensor | tuple[Tensor, Tensor | None]
 
 
+class Setting(NamedTuple):
+    """What a `SparseAttention` fixes."""
+
+    config: Config
+    device: torch.device
+    problem: Problem  # with the target, the config and `batch_invariant`
+    choices: tuple[str, ...]
+
+    def choose(self, operation: str, problem: Problem) -> Kernel:
+        return dispatch.choose(operation, self.choices, problem)[1]
+
+
 class Layer:
     """One layer of one step: a plan and a cache that were checked against each other."""
 
-    def __init__(self, config: Config, device: torch.device, plan: Plan, cache: Cache) -> None:
+    def __init__(self, setting: Setting, plan: Plan, cache: Cache) -> None:
+        self.setting, config, device = setting, setting.config, setting.device
         if not isinstance(plan, Plan) or not isinstance(cache, Cache):
             arguments.instance("plan", plan, Plan)
             arguments.instance("cache", cache, Cache)
@@ -28,7 +42,7 @@ class Layer:
         cache._check_unmoved()
         self.config, self.device, self.cache, self.tokens = config, device, cache, plan._tokens
         self.num_tokens = plan._batch.num_tokens
-        self.dtypes: Collection[torch.dtype] = (cache._layout.dtype,) if cache._layout.dtype else arguments.FLOAT_DTYPES
+        self.dtypes: Collection[torch.dtype] = (cache.layout.dtype,) if cache.layout.dtype else arguments.FLOAT_DTYPES
         if plan._device != device or cache.device != device:
             name, place = ("plan", plan._device) if plan._device != device else ("cache", cache.device)
             raise InputError(f"{name}: expected one on {device}, got one on {place}")
@@ -36,15 +50,25 @@ class Layer:
             _check_same("plan", config, plan._problem.config, ("topk", "index_heads"))
         if cache.config is not config:
             _check_same("cache", config, cache.config, ("latent_dim", "rope_dim", "index_dim"))
-        if self.tokens.shape.page_size not in (1, cache.page_size):
+        if self.tokens.limits.page_size not in (1, cache.page_size):
             raise InputError(
                 f"page_size: expected a batch with the cache's {cache.page_size}, or 1, "
-                f"got {self.tokens.shape.page_size}"
+                f"got {self.tokens.limits.page_size}"
             )
+        if setting.problem.batch_invariant and not plan._problem.batch_invariant:
+            raise InputError("plan: expected one made with batch_invariant=True, like this SparseAttention")
+
+    def problem(self, dtype: torch.dtype | None, **facts: Any) -> Problem:
+        base, cache = self.setting.problem, self.cache
+        given = base.target, self.config, self.tokens.limits, cache.layout, dtype, base.batch_invariant
+        return Problem(*given, placement=cache.placement, **facts)
+
+    def kernel(self, operation: str, dtype: torch.dtype | None, **facts: Any) -> Kernel:
+        return self.setting.choose(operation, self.problem(dtype, **facts))
 
     def store(self, latent: Rows | None, index_k: Tensor | None) -> StoreCall:
         nope = rope = None
-        limit = 0 if latent is None and index_k is None else self.tokens.shape.max_tokens
+        limit = 0 if latent is None and index_k is None else self.tokens.limits.max_tokens
         if latent is not None:
             if self.cache.latent is None:
                 raise _lacks("latent", "latent")
@@ -56,7 +80,8 @@ class Layer:
             dtypes = self.dtypes if nope is None else (nope.dtype,)
             index_k, rows = self._rows("index_k", index_k, (self.config.index_dim,), dtypes)
             limit = min(limit, rows)
-        return StoreCall(self.tokens, self.cache, limit, *map(self._outside_cache, (nope, rope, index_k)))
+        nope, rope, index_k = map(self._outside_cache, (nope, rope, index_k))
+        return StoreCall(tokens=self.tokens, cache=self.cache, limit=limit, nope=nope, rope=rope, index_k=index_k)
 
     def score(self, index_q: Tensor, index_weights: Tensor, out: Tensor | None) -> ScoreCall:
         config = self.config
@@ -70,9 +95,9 @@ class Layer:
             self._check_out(out, (rows, config.topk), torch.int32, index_q=index_q, index_weights=index_weights)
         if out is None or out.stride(1) != 1:
             out = self.tokens.slots.new_empty(rows, config.topk)
-        return ScoreCall(self.tokens, self.cache, index_q, index_weights, out)
+        return ScoreCall(tokens=self.tokens, cache=self.cache, index_q=index_q, weights=index_weights, out=out)
 
-    def picks(self, picks: Tensor) -> Tensor:
+    def _picks(self, picks: Tensor) -> Tensor:
         """A caller's picks, as `attend` takes them."""
         topk = self.config.topk
         width = topk if isinstance(picks, Tensor) and picks.dim() and picks.shape[-1] == topk else None
@@ -81,11 +106,8 @@ class Layer:
             picks = picks.clamp(-1, 2**31 - 1).int()
         return picks if picks.stride(1) == 1 else picks.contiguous()
 
-    def attend(
-        self, q: Rows, picks: Tensor, sink: Tensor | None, out: Tensor | None, lse: bool, batch_invariant: bool
-    ) -> AttendCall:
-        """`picks` come from the method `picks` or from `score`."""
-        config, device = self.config, self.device
+    def attend(self, q: Rows, picks: Tensor, sink: Tensor | None, out: Tensor | None, lse: bool) -> AttendCall:
+        config, device, picks = self.config, self.device, self._picks(picks)
         if self.cache.latent is None:
             raise _lacks("q", "latent")
         nope, rope, rows = self.parts("q", q, (config.heads,))
@@ -99,9 +121,18 @@ class Layer:
         if out is None or not arguments.is_vector_aligned(out):
             out = nope.new_empty(rows, config.heads, config.latent_dim)
         sums = torch.empty(rows, config.heads, dtype=torch.float32, device=device) if lse else None
-        limit = min(self.tokens.shape.max_tokens, rows, picks.shape[0])
         return AttendCall(
-            self.tokens, self.cache, limit, nope, rope, picks, config.scale, sink, out, sums, batch_invariant
+            tokens=self.tokens,
+            cache=self.cache,
+            limit=min(self.tokens.limits.max_tokens, rows, picks.shape[0]),
+            q_nope=nope,
+            q_rope=rope,
+            picks=picks,
+            scale=config.scale,
+            sink=sink,
+            out=out,
+            lse=sums,
+            batch_invariant=self.setting.problem.batch_invariant,
         )
 
     def parts(self, name: str, value: Rows, heads: tuple[int, ...]) -> tuple[Tensor, Tensor, int]:
@@ -123,14 +154,14 @@ class Layer:
         arguments.tensor("out", out, shape, (dtype,), self.device)
         if overlaps.with_itself(out):
             raise InputError(f"out: expected elements that do not overlap, got strides {list(out.stride())}")
-        others = inputs | {"cache.latent": self.cache._latent, "cache.index": self.cache._index}
+        others = inputs | {"cache.latent": self.cache.latent_pages, "cache.index": self.cache.index_pages}
         for name, other in (others | {"table": self.tokens.table}).items():
             if other is not None and overlaps.between(out, other):
                 raise InputError(f"out: expected memory of its own, got some that {name} uses")
 
     def _outside_cache(self, rows: Tensor | None) -> Tensor | None:
         """Rows to be stored may be the cache's own, which the kernel would overwrite as it read them."""
-        for pages in (self.cache._latent, self.cache._index):
+        for pages in (self.cache.latent_pages, self.cache.index_pages):
             if rows is not None and pages is not None and overlaps.between(rows, pages):
                 return rows.clone(memory_format=torch.contiguous_format)
         return rows

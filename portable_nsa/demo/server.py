@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ... import Accepted, Batch, Cache, Plan, SparseAttention, accept
-from ...bench.timing import capture
-from ...dispatch import Choice
+from .. import Accepted, Batch, Cache, Plan, SparseAttention, accept
+from ..bench.timing import capture
+from ..runtime.dispatch import Choice
 from .model import VOCABULARY, Drafter, Model
 
 _Result = TypeVar("_Result")

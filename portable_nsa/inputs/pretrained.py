@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..errors import InputError
 from . import arguments
-from .errors import InputError
 
 _MOST_BYTES = 64 << 20  # far more than any config.json, and less than a file of weights
 _LARGEST = 1 << 24  # of any size or factor

@@ -5,7 +5,8 @@ import enum
 import torch
 from torch import Tensor
 
-from .errors import CapacityError, InputError
+from ..devices.target import capturing
+from ..errors import CapacityError, InputError
 
 # 2^20 of context, and room for the drafts that `table_width` adds past it.
 MAX_POSITIONS = (1 << 20) + 1024
@@ -61,10 +62,6 @@ class FaultRecord:
         error = kind(f"{'; '.join(_cause(*each) for each in found)}. The device found this in an earlier call")
         error.row = next((who for fault, who, _ in found if who >= 0 and fault not in _BY_NUMBER), None)
         raise error
-
-
-def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 _BY_NUMBER = (Fault.ROW, Fault.NEW_LENS)

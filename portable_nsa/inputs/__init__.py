@@ -1,0 +1,1 @@
+"""Checks, converts and reads what callers pass in. Private."""
