@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .batch import Batch
 from .cache import Cache
@@ -13,10 +14,10 @@ from .contract.faults import FaultRecord
 from .devices import target
 from .devices.target import capturing, current
 from .errors import CapacityError, InputError, UnsupportedError
-from .inputs import arguments
+from .inputs import arguments, handles
 from .ops import CommitCall, Problem, TopkCall
 from .plan import Plan
-from .runtime import dispatch
+from .runtime import dispatch, operators
 from .runtime.prepared import Attend, PreparedCalls, Select, Store, WholeLayer
 from .runtime.validation import Layer, Rows, Setting
 
@@ -26,7 +27,7 @@ class _Accepted(Protocol):
     def path(self) -> Tensor: ...
 
 
-class SparseAttention(arguments.Fixed):
+class SparseAttention(arguments.Fixed, handles.Owner):
     """DeepSeek Sparse Attention on one device. It holds nothing of a step, so one object serves all layers.
 
     `kernels` is "auto", "native", "portable", "reference", a provider's name, or a dict of those by operation.
@@ -50,10 +51,12 @@ class SparseAttention(arguments.Fixed):
         self._setting = Setting(config, self.device, problem, dispatch.normalise(kernels))
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
         self._calls = PreparedCalls(self._setting)
+        self._take_handle()
         with current(self.device):
             self._faults = FaultRecord(self.device)
             dispatch.set_up(self._setting.choices, problem.target, config)
 
+    @handles.untraced
     def plan(self, batch: Batch, *, max_requests: int | None = None, max_tokens: int | None = None) -> Plan:
         """The metadata of `batch`, for all layers. The limits bound later updates, and default to this batch's.
 
@@ -69,12 +72,16 @@ class SparseAttention(arguments.Fixed):
 
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
+        if is_compiling():
+            return operators.store(self, plan, cache, latent, index_k)
         self._calls.run(Store, plan, cache, latent, index_k)
 
     def select(
         self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
     ) -> Tensor:
         """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1."""
+        if is_compiling():
+            return operators.select(self, plan, cache, index_q, index_weights, out)
         return self._calls.run(Select, plan, cache, index_q, index_weights, out)
 
     @overload
@@ -118,6 +125,8 @@ class SparseAttention(arguments.Fixed):
 
         `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
         """
+        if is_compiling():
+            return operators.attend(self, plan, cache, q, picks, sink, out, bool(return_lse))
         return self._calls.run(Attend, plan, cache, q, picks, sink, out, bool(return_lse))
 
     def __call__(
@@ -136,10 +145,17 @@ class SparseAttention(arguments.Fixed):
     ) -> Any:
         """`store`, `select` and `attend`, returning what `attend` does."""
         inputs = q, latent, index_q, index_k, index_weights
+        if is_compiling():
+            return operators.layer(self, plan, cache, *inputs, sink, out, bool(return_lse))
         return self._calls.run(WholeLayer, plan, cache, *inputs, sink, out, bool(return_lse))
 
     def commit(self, plan: Plan, cache: Cache, result: _Accepted) -> None:
         """Moves the rows of a tree's accepted path to prefix, prefix + 1, ... A chain's are already there."""
+        if is_compiling():
+            return operators.commit(self, plan, cache, result)
+        self._commit(plan, cache, result)
+
+    def _commit(self, plan: Plan, cache: Cache, result: _Accepted) -> None:
         layer = Layer(self._setting, plan, cache)
         tokens = layer.tokens
         if not hasattr(result, "path"):

@@ -10,7 +10,7 @@ from .config import Config
 from .contract.formats import FP8_FLAVOURS, INDEX_FORMATS, LATENT_FORMATS, IndexFormat, LatentFormat, Layout
 from .devices import target
 from .errors import CapacityError, InputError
-from .inputs import arguments, commits, overlaps
+from .inputs import arguments, commits, handles, overlaps
 
 MAX_PAGE_SIZE = 256
 MAX_SLOTS = 2**31 - 1
@@ -25,7 +25,7 @@ class Placement(NamedTuple):
     far: tuple[str, ...]  # of "latent" and "index", those that reach past a signed 32-bit offset
 
 
-class Cache(arguments.Fixed):
+class Cache(arguments.Fixed, handles.Owner):
     """One layer's latent rows and index keys, made by `allocate` or `wrap`. A slot is `page * page_size + offset`.
 
     Kernels use the views `latent_pages` and `index_pages`: [pages, page_size, width] of plain values or of bytes, or
@@ -88,6 +88,8 @@ class Cache(arguments.Fixed):
         self._signature = arguments.interned(
             config, self.device, self.layout, self.placement, self.num_slots, *map(Tensor.stride, views), apart
         )
+        self._fills_storage = _fills_storage(latent), _fills_storage(index)
+        self._take_handle()
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, since pickle would part the kernels' views from `latent` and `index`."""
@@ -291,6 +293,10 @@ def _alignment(pages: Tensor | None) -> int:
     if pages is None:
         return 16
     return math.gcd(16, pages.data_ptr(), *(stride * pages.element_size() for stride in pages.stride()[:-1]))
+
+
+def _fills_storage(tensor: Tensor | None) -> bool:
+    return tensor is None or tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _is_far(pages: Tensor | None) -> bool:

@@ -13,13 +13,13 @@ from .contract.schedule import NO_TOKEN, PlanLimits, Schedule, tiles_in_row
 from .contract.tokens import Tokens
 from .devices.target import capturing, current
 from .errors import CapacityError, InputError
-from .inputs import arguments, commits, overlaps
+from .inputs import arguments, commits, handles, overlaps
 from .ops import Kernel, PlanCall, Problem
 
 _Input = TypeVar("_Input", bound=Tensor | int | None)
 
 
-class Plan:
+class Plan(handles.Owner):
     """A step's metadata, shared by all layers and made by `SparseAttention.plan`.
 
     It fixes the table, its own limits, and whether batches are trees. `update` takes any batch within those.
@@ -57,6 +57,7 @@ class Plan:
         self._signature = arguments.interned(self._problem, self._device)
         self._table, self._table_address = table, table.data_ptr()
         self._captured: set[Batch] = set()  # a graph that plans one reads its tensors at each replay
+        self._take_handle()
         self.update(batch)
 
     def __repr__(self) -> str:
@@ -73,6 +74,7 @@ class Plan:
         """int32 [max_tokens]: each token's slot, and -1 for padding."""
         return self._tokens.slots
 
+    @handles.untraced
     def update(self, batch: Batch) -> None:
         """Plans `batch` in place, so that a captured graph sees it. It can be captured if the inputs are on the GPU.
 

@@ -12,7 +12,7 @@ from .batch import tree_parents
 from .devices import target
 from .devices.target import capturing, current
 from .errors import InputError
-from .inputs import arguments, commits
+from .inputs import arguments, commits, handles
 from .inputs.arguments import Integers
 from .ops import AcceptCall, Problem
 from .plan import Plan
@@ -45,6 +45,7 @@ _SHARES = _Range("above 0 and at most 1", lambda value: (value > 0) & (value <= 
 _UNIFORMS = _Range("from 0 to 1", lambda value: (value >= 0) & (value <= 1))
 
 
+@handles.untraced
 def accept(
     draft_tokens: Integers,
     target_logits: Tensor,
