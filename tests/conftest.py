@@ -5,6 +5,10 @@ import os
 import pytest
 import torch
 
+from ci.fixtures import forget  # noqa: F401
+
+pytest.register_assert_rewrite("support")
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
 

@@ -7,8 +7,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import stand_ins
 import torch
+from support import vendors
 
 import portable_nsa as nsa
 from ci.hardware import aiter_cases
@@ -38,22 +38,20 @@ SERVED = {
 
 
 @pytest.fixture
-def installed(monkeypatch):
+def installed(forget, monkeypatch):
     """Makes the adapters providers of a CPU."""
     dispatch.operations("portable", target.CPU)  # prepares the interpreter
     monkeypatch.setattr(providers, "PROVIDERS", [provider._replace(serves=()) for provider in providers.PROVIDERS])
-    monkeypatch.setattr(trtllm.vendor, "library", lambda _: stand_ins)
-    library = SimpleNamespace(mla=stand_ins, top_k_per_row_decode=stand_ins.top_k_per_row_decode)
+    monkeypatch.setattr(trtllm.vendor, "library", lambda _: vendors)
+    library = SimpleNamespace(mla=vendors, top_k_per_row_decode=vendors.top_k_per_row_decode)
     monkeypatch.setattr(aiter, "_library", lambda: library)
     monkeypatch.setattr(trtllm, "_WORKSPACE_BYTES", 16)
     # The interpreter's time goes by programs.
     monkeypatch.setattr(aiter.tuned, "settings", lambda card: Settings(card.units, quantise_rows=1024))
     monkeypatch.setattr(aiter.aiter_scores, "_PARTS", 2)
     for name in ("pa_mqa_logits", "fp8_mqa_logits"):
-        monkeypatch.setitem(sys.modules, f"aiter.ops.triton.attention.{name}", stand_ins)
-    yield library
-    providers.load.cache_clear()
-    dispatch.choose.cache_clear()
+        monkeypatch.setitem(sys.modules, f"aiter.ops.triton.attention.{name}", vendors)
+    return library
 
 
 @pytest.mark.parametrize(("provider", "case"), [(name, case) for name in SERVED for case in SERVED[name].split()])
@@ -123,14 +121,15 @@ def test_trtllm_objects_to_odd_pages_with_gaps(installed):
 @pytest.mark.parametrize(
     ("provider", "operation"), [("aiter", "score"), ("aiter", "topk"), ("aiter", "attend"), ("trtllm-fp8", "attend")]
 )
-def test_the_self_check_reaches_the_library(installed, monkeypatch, provider, operation):
+def test_the_self_check_reaches_the_library(installed, forget, monkeypatch, provider, operation):
     def check():
-        kernel = providers.load.__wrapped__(providers.find(provider), target.CPU)[operation]
+        forget()
+        kernel = providers.load(providers.find(provider), target.CPU)[operation]
         return selfcheck.failure(operation, kernel, target.CPU, nsa.Config(8, 32, 0.0625, topk=32), torch.device("cpu"))
 
     assert check() is None
-    monkeypatch.setattr(stand_ins, "_attend", lambda q, rows, scale: rows[0, :512].float())
-    monkeypatch.setattr(stand_ins, "_scores", lambda q, keys, scales, weights: scales)
+    monkeypatch.setattr(vendors, "attend_rows", lambda q, rows, scale: rows[0, :512].float())
+    monkeypatch.setattr(vendors, "score_keys", lambda q, keys, scales, weights: scales)
     installed.top_k_per_row_decode = lambda *given, k, stable: given[3].fill_(-1)
     assert re.search("relative error|other positions|differ", check())
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from stepping import CONFIG, ON_GPU, captured, no_waiting
+from support.stepping import CONFIG, ON_GPU, captured, no_waiting
 
 import portable_nsa as nsa
 
@@ -142,9 +142,9 @@ def test_every_way_to_give_a_setting_means_the_same(device):
     logits = torch.randn(3, 2, 16, generator=torch.Generator().manual_seed(0)).to(device)
     drafts, uniforms = [[0, 1]] * 3, [[0.7, 0.9]] * 3
     expected = nsa.accept(drafts, logits, temperature=2, top_k=3, top_p=0.75, uniforms=uniforms).tokens
-    for form in (tuple, np.array, torch.tensor, lambda values: torch.tensor(values, device=device)):
-        options = {"temperature": form([[2]] * 3), "top_k": form([3] * 3), "top_p": form([0.75] * 3)}
-        assert torch.equal(nsa.accept(form(drafts), logits, uniforms=form(uniforms), **options).tokens, expected)
+    for convert in (tuple, np.array, torch.tensor, lambda values: torch.tensor(values, device=device)):
+        options = {"temperature": convert([[2]] * 3), "top_k": convert([3] * 3), "top_p": convert([0.75] * 3)}
+        assert torch.equal(nsa.accept(convert(drafts), logits, uniforms=convert(uniforms), **options).tokens, expected)
 
 
 def test_a_generator_repeats_its_draws_and_greedy_uses_none(device):

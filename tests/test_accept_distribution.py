@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from stepping import is_interpreted
+from support.stepping import is_interpreted
 
 import portable_nsa as nsa
 

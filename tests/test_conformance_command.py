@@ -111,20 +111,20 @@ def test_all_requires_the_projects_own_kernels_for_the_card_even_if_they_do_not_
 
 
 def test_the_documented_provider_passes_by_module_and_by_entry_point(tmp_path, device):
-    page = (ROOT / "docs/conformance.md").read_text()
-    (tmp_path / "sorted_topk.py").write_text(re.search(r"```python\n(# sorted_topk.py\n.*?)```", page, re.S)[1])
+    page = (ROOT / "docs/writing-a-provider.md").read_text()
+    (tmp_path / "torch_attend.py").write_text(re.search(r"```python\n(# torch_attend.py\n.*?)```", page, re.S)[1])
     group, entry = re.search(r'\[project.entry-points."(.+)"\]\n(.+)\n', page).groups()
-    installed = tmp_path / "sorted_topk-1.2.dist-info"
+    installed = tmp_path / "torch_attend-1.2.dist-info"
     installed.mkdir()
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: sorted-topk\nVersion: 1.2\n")
-    (installed / "top_level.txt").write_text("sorted_topk\n")
+    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: torch-attend\nVersion: 1.2\n")
+    (installed / "top_level.txt").write_text("torch_attend\n")
     (installed / "entry_points.txt").write_text(f"[{group}]\n{entry.replace(chr(34), '')}\n")
-    words = "--device", str(device), "--kernels", "module:sorted_topk,sorted", "-k", "topk/"
+    words = "--device", str(device), "--kernels", "module:torch_attend,torch-attend", "-k", "attend/plain-*-heads"
     done, report = conformance(tmp_path, *words)
     assert done.returncode == 0, done.stdout + done.stderr
-    for kernels in ("module:sorted_topk", "sorted"):
-        assert list(statuses(report, kernels).values()).count(Status.PASSED) >= 14
-    assert report.environment["sorted-topk"] == "1.2"
+    for kernels in ("module:torch_attend", "torch-attend"):
+        assert set(statuses(report, kernels).values()) == {Status.PASSED}
+    assert report.environment["torch-attend"] == "1.2"
 
 
 def signalled_while_hanging(folder, number):

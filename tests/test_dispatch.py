@@ -31,7 +31,7 @@ def unloadable(_):
 
 
 @pytest.fixture
-def choose(monkeypatch):
+def choose(forget, monkeypatch):
     """Chooses a top-k kernel among made-up providers."""
 
     def serving(**options):
@@ -50,8 +50,6 @@ def choose(monkeypatch):
     ran_on = "sm_100", "sm_120", "gfx950"  # so that none is self-checked
     listed = [Provider(name, f"made_up_{name}", *traits, ran_on) for name, (_, *traits) in made_up.items()]
     monkeypatch.setattr(providers, "PROVIDERS", listed)
-    monkeypatch.setattr(dispatch, "choose", dispatch.choose.__wrapped__)
-    monkeypatch.setattr(providers, "load", providers.load.__wrapped__)
 
     def choose(arch, kernels, k):
         problem = Problem(target.CPU if arch == "cpu" else card(arch), width=k)
@@ -119,11 +117,10 @@ def test_a_gpu_without_kernels_of_its_own_gets_the_shared_ones(arch, monkeypatch
         ("7.0", {"gcnArchName": "gfx950:sramecc+:xnack-"}, "gfx950", torch.float8_e4m3fn),
     ],
 )
-def test_the_architecture_is_exact_and_decides_the_fp8_flavour(monkeypatch, hip, properties, arch, fp8):
+def test_the_architecture_is_exact_and_decides_the_fp8_flavour(forget, monkeypatch, hip, properties, arch, fp8):
     found = SimpleNamespace(multi_processor_count=100, shared_memory_per_block=1 << 16, **properties)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(target, "_gpu", target._gpu.__wrapped__)
     device = target.of(torch.device("cuda", 0))
     assert (device.arch, device.fp8) == (arch, fp8)
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from stepping import CONFIG, captured, clone, history, layer_inputs, no_waiting, same_bytes
+from support.stepping import CONFIG, captured, clone, history, layer_inputs, no_waiting, same_bytes
 
 import portable_nsa as nsa
 from portable_nsa.inputs import overlaps

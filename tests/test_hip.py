@@ -13,7 +13,7 @@ import torch
 
 from portable_nsa.devices import hip, target
 
-MI355X = target.Target("rocm", "gfx950", 256, 160 << 10)
+MI355X = hip.Card("AMD Instinct MI355X", "gfx950", 256, 160 << 10)
 # The offsets are those of hipDeviceProp_tR0600.
 RUNTIME = """
 #include <string.h>
@@ -27,12 +27,7 @@ int hipGetDevicePropertiesR0600(char *facts, int device) {
 }
 """
 
-
-@pytest.fixture(autouse=True)
-def forget():
-    hip.survey.cache_clear()
-    yield
-    hip.survey.cache_clear()
+pytestmark = pytest.mark.usefixtures("forget")
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("amdhip64") or torch.version.hip), reason="a HIP runtime is present")
@@ -49,7 +44,7 @@ def test_without_hip_python_there_is_a_reason(monkeypatch):
 
 def test_bindings_that_break_leave_torchs_facts(monkeypatch):
     monkeypatch.setitem(sys.modules, "hip", SimpleNamespace(hip=SimpleNamespace(hipGetDeviceCount=lambda: (0, 1))))
-    assert hip.refined(0, MI355X) == MI355X and "hipGetDeviceProperties" in hip.survey().problem
+    assert hip.card(0, "gfx950") is None and "hipGetDeviceProperties" in hip.survey().problem
 
 
 def test_a_runtime_without_a_card(monkeypatch):
@@ -79,6 +74,5 @@ def test_a_rocm_torch_takes_its_facts_from_hip(monkeypatch, by_hip, expected):
     card = SimpleNamespace(gcnArchName="gfx950:xnack-", multi_processor_count=255, shared_memory_per_block=64 << 10)
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    with monkeypatch.context() as patch:
-        patch.setattr(hip, "survey", lambda: hip.Survey(tuple(("card", facts) for facts in by_hip)))
-        assert target._gpu.__wrapped__(0) == ("rocm", "gfx950", *expected[-2:])
+    monkeypatch.setattr(hip, "survey", lambda: hip.Survey(tuple(by_hip)))
+    assert target.of(torch.device("cuda", 0)) == ("rocm", "gfx950", *expected[-2:])

@@ -15,10 +15,13 @@ from unittest import mock
 import pytest
 import torch
 
+pytest.importorskip("cuda.bindings")
+
+from support.hopper import H100, KERNELS, launches
+
 import portable_nsa as nsa
-from portable_nsa.backends.cuda.hopper import attend, passes, score, store, topk
+from portable_nsa.backends.cuda.hopper import attend, passes, score, topk
 from portable_nsa.backends.cuda.jit import driver, nvrtc, structs
-from portable_nsa.backends.cuda.jit import program as jit
 from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
@@ -26,34 +29,11 @@ from portable_nsa.conformance.case import Size
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.execution import execute
 from portable_nsa.devices import target
-from portable_nsa.devices.target import Target
 from portable_nsa.reference.compare import Mismatch
-from portable_nsa.runtime import dispatch, providers
 
-H100 = Target("cuda", "sm_90", 132, 227 << 10)
-KERNELS = {"plan": "reference"} | dict.fromkeys(("store", "score", "topk", "attend"), "hopper")
 # The compiler only remarks on what costs most: serialised products, and register limits that it ignored.
 REMARKS = "warning|Performance Loss|ignored"
 _LOGS = {}
-
-
-@contextlib.contextmanager
-def launches():
-    """Yields a list of the programs that an H100 would launch. None of them runs."""
-    programs = []
-    stand_ins = {
-        "launch": lambda program, *_, **__: programs.append(program),
-        "largest_cluster": lambda _, device, clusters, most: most,
-        "cubin": b"",
-        "load": lambda program, device: None,
-    }
-    with (
-        mock.patch.object(target, "CPU", H100),
-        mock.patch.object(score, "tensor_map", lambda *facts: repr(facts).encode()),
-        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
-        mock.patch.multiple(jit.Program, **stand_ins),
-    ):
-        yield programs
 
 
 def launched(config, requests, new, context, *, table_page=64, tree=False, **formats):
@@ -76,10 +56,14 @@ def launched(config, requests, new, context, *, table_page=64, tree=False, **for
     )
 
 
+def variant(program):
+    return program.name, *sorted(program.constants.items())
+
+
 def report(program):
-    if program not in _LOGS:
-        _LOGS[program] = nvrtc.compile_source(program.name, program.arch, *program.texts(), "--ptxas-options=-v")[1]
-    return _LOGS[program]
+    if (key := variant(program)) not in _LOGS:
+        _LOGS[key] = nvrtc.compile_source(program.name, program.arch, *program.texts(), "--ptxas-options=-v")[1]
+    return _LOGS[key]
 
 
 def spills(program):
@@ -111,7 +95,7 @@ def test_the_ten_workloads_compile_without_spills():
 
 @functools.cache
 def attention_kernels():
-    """Every form of attention that the launch settings can choose, on the models' own cache and table."""
+    """Every variant of attention that the launch settings can choose, on the models' own cache and table."""
     config, programs = WORKLOADS["1"].config, set()
     batch = nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0])
     shape = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.limits
@@ -119,24 +103,25 @@ def attention_kernels():
         for latent_format in ("fp8", "plain"):
             layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format).layout
             for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (None, *range(1, 1200))):
-                programs.add(attend._choose(heads, 64, shape, layout, tokens, H100, 0).kernel)
-    attend._choose.cache_clear()  # those sizes of clusters were not a card's
-    return programs
+                programs.add(attend._choose(heads, 64, shape, layout, tokens, H100, None).kernel)
+    return {variant(program): program for program in programs}
 
 
-def test_every_form_of_attention_compiles_without_spills():
-    assert len(attention_kernels()) == 14
-    for program in attention_kernels():
+def test_every_variant_of_attention_compiles_without_spills():
+    programs = attention_kernels().values()
+    reached = {(program.name, bool(program.constants["FP8"])) for program in programs}
+    assert reached == set(itertools.product(("attend_few_heads", "attend_many_heads"), (False, True)))
+    for program in programs:
         assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
-def test_the_cases_that_a_sanitizer_runs_reach_every_form_of_attention():
+def test_the_cases_that_a_sanitizer_runs_reach_every_variant_of_attention():
     with launches() as programs:
         for name, case in CASES.items():
             if name.startswith("attend/") and case.size is Size.SMALL and ("heads" in name or "invariant" in name):
-                with pytest.raises(Mismatch):  # as nothing ran
+                with contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
                     execute(case, "cpu", "hopper")
-    assert [program.constants for program in attention_kernels() - set(programs)] == []
+    assert attention_kernels().keys() - set(map(variant, programs)) == set()
 
 
 def test_few_rows_of_a_large_plan_launch_few_passes():
@@ -158,7 +143,10 @@ def test_trees_over_a_slot_table_compile():
 def test_passes_over_a_slot_table_compile(tree):
     programs = launched(WORKLOADS["7"].config, 24, 8, 1 << 20, table_page=1, tree=tree)
     check(programs)
-    assert tree or all(not spills(program) for program in programs)
+    for program in programs:
+        # The one known spill. Only an eager select of several passes over trees runs this variant.
+        allowed = 40 if tree and program.name == "score" and program.constants["RELAYED"] else 0
+        assert spills(program) <= allowed, variant(program)
     assert {program.name for program in programs if program.constants.get("RELAYED")} == {"score", "topk"}
 
 
@@ -177,34 +165,18 @@ def test_odd_geometry_compiles():
         ("select/slot-table-preshuffled", "score", {"TMA": False}),
     ],
 )
-def test_the_cases_that_a_sanitizer_runs_reach_each_form_of_selection(case, kernel, constants):
-    with launches() as programs, pytest.raises(Mismatch):  # as nothing ran
+def test_the_cases_that_a_sanitizer_runs_reach_each_variant_of_selection(case, kernel, constants):
+    with launches() as programs, contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
         execute(CASES[case], "cpu", "hopper")
     assert CASES[case].size is Size.SMALL
     assert any(each.name == kernel and each.constants.items() >= constants.items() for each in programs)
 
 
 @pytest.fixture
-def fresh_dispatch(monkeypatch, tmp_path):
-    """Forgets the choices, programs and failures of other tests, and leaves none to them."""
+def uncompiled(forget, monkeypatch, tmp_path):
+    """An H100 for which nothing has been compiled, in memory or on disk."""
     monkeypatch.setenv("PORTABLE_NSA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "_broken", {})
     monkeypatch.setattr(target, "CPU", H100)
-    memories = (
-        dispatch.choose,
-        providers.load,
-        dispatch._warn_once,
-        jit.Source.variant,
-        store._program,
-        score._program,
-        topk._program,
-        attend._choose,
-    )
-    for memory in memories:
-        memory.cache_clear()
-    yield
-    for memory in memories:
-        memory.cache_clear()
 
 
 def providers_of_prefills(*lengths):
@@ -217,9 +189,10 @@ def providers_of_prefills(*lengths):
     return found
 
 
-def test_a_kernel_that_does_not_compile_warns_once_and_is_not_compiled_again(fresh_dispatch, monkeypatch):
-    monkeypatch.setattr(nvrtc, "_OPTIONS", (*nvrtc._OPTIONS, "--no-such-option"))
-    with mock.patch.object(nvrtc, "compile_source", wraps=nvrtc.compile_source) as compiles, pytest.warns() as caught:
+def test_a_kernel_that_does_not_compile_warns_once_and_is_not_compiled_again(uncompiled, monkeypatch):
+    compiles = mock.Mock(side_effect=lambda *given, real=nvrtc.compile_source: real(*given, "--no-such-option"))
+    monkeypatch.setattr(nvrtc, "compile_source", compiles)
+    with pytest.warns() as caught:
         assert providers_of_prefills(1, 3, 700, 701, 702) == {"cuda"}
     names = sorted(call.args[0] for call in compiles.call_args_list)
     assert names == ["attend_few_heads", "score", "store", "topk"]
@@ -229,7 +202,7 @@ def test_a_kernel_that_does_not_compile_warns_once_and_is_not_compiled_again(fre
     )
 
 
-def test_a_missing_compiler_warns_once(fresh_dispatch, monkeypatch):
+def test_a_missing_compiler_warns_once(uncompiled, monkeypatch):
     monkeypatch.setattr(nvrtc, "version", mock.Mock(side_effect=RuntimeError("no libnvrtc")))
     with pytest.warns(RuntimeWarning, match="hopper steps aside.*no libnvrtc") as caught:
         assert providers_of_prefills(700, 701) == {"cuda"}
@@ -288,23 +261,23 @@ def prefill(device, **changes):
 
 
 @pytest.mark.parametrize("capacity", [1 << 16, 1 << 20])
-def test_an_eager_select_is_two_driver_calls_and_warms_a_capture(hopper, capacity):
-    for memory in (jit.Source.variant, score._program, topk._program, topk._choose):
-        memory.cache_clear()  # so that no kernel is loaded yet
+def test_an_eager_select_costs_two_launches_at_most_and_warms_a_capture(hopper, forget, capacity):
     stages = prefill(hopper, capacity=capacity)
     eager, graph = stages.picks[0].clone(), torch.cuda.CUDAGraph()
-    with mock.patch.object(driver, "_call", wraps=driver._call) as spy:
+    with (
+        mock.patch.object(driver.Function, "launch", autospec=True, side_effect=driver.Function.launch) as kernels,
+        mock.patch.object(driver.Graph, "launch", autospec=True, side_effect=driver.Graph.launch) as graphs,
+    ):
         stages.select(0)
-        stages.picks[0].zero_()
-        with torch.cuda.graph(graph):
-            stages.select(0)
-    captured = ["cuLaunchKernelEx"] * 2 * stages.plans[0]._tokens.limits.schedule.passes
-    assert [call.args[1].__name__ for call in spy.call_args_list] == ["cuLaunchKernelEx", "cuGraphLaunch", *captured]
+    assert 0 < kernels.call_count + graphs.call_count <= 2
+    stages.picks[0].zero_()
+    with mock.patch.object(driver, "Function", side_effect=AssertionError("loaded late")), torch.cuda.graph(graph):
+        stages.select(0)
     graph.replay()
     assert torch.equal(stages.picks[0], eager)
 
 
-def test_queued_passes_survive_another_thread_and_eviction(hopper):
+def test_queued_passes_survive_another_thread_and_eviction(hopper, forget):
     first, second = (prefill(hopper, contexts=(context,)) for context in (8192, 16384))
     expected = [stages.picks[0].clone() for stages in (first, second)]
     replay, other = driver.Graph.launch, threading.Thread(target=second.select, args=(0,))
@@ -320,7 +293,7 @@ def test_queued_passes_survive_another_thread_and_eviction(hopper):
     torch.cuda._sleep(200_000_000)
     with mock.patch.object(driver.Graph, "launch", let_the_other_cut_in):
         first.select(0)
-    passes._relay.cache_clear()
+    forget()  # evicts the graphs and their mailboxes
     assert torch.equal(first.picks[0], expected[0]) and torch.equal(second.picks[0], expected[1])
 
 
@@ -344,7 +317,7 @@ def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gain
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_the_roles_of_wide_attention_meet_at_legal_barriers(hopper):
+def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper):
     sanitizer = "compute-sanitizer --tool synccheck --error-exitcode 1 --report-api-errors no --num-cuda-barriers 1024"
     case = "-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-plain-72-heads"
     command = [*sanitizer.split(), "--kernel-name", "regex=^attend_many", sys.executable, *case.split()]

@@ -357,5 +357,5 @@ def test_the_workflow_and_the_manual_have_every_target():
     assert {job["target"]: job["runner"] for job in jobs} == hosted | {"mi355x": ["self-hosted", "mi355x"]}
     with pytest.raises(SystemExit, match="got cpu"):
         github.outputs(["cpu"])
-    manual = (running.ROOT / "docs/conformance.md").read_text()
+    manual = (running.ROOT / "docs/matrix.md").read_text()
     assert [name for name in listed if f"`{name}`" not in manual] == []

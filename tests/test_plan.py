@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import strategies as st
-from properties import for_all
+from support.properties import for_all
 
 import portable_nsa as nsa
 from portable_nsa.conformance.cases.plan import check_plan

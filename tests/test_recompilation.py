@@ -114,6 +114,7 @@ def main():
 
 def test_lengths_need_one_variant_and_batch_sizes_a_few_that_warm_covers():
     pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     found, missed = json.loads(subprocess.check_output([sys.executable, __file__], env=environment)).values()

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from test_torch_modes import MODES
+from support.modes import MODES
 
 import portable_nsa as nsa
 from portable_nsa.devices import target
@@ -102,7 +102,7 @@ FAULTS = {
 
 
 @pytest.fixture
-def tuned(monkeypatch):
+def tuned(forget, monkeypatch):
     """The kernels of the first of two native providers, for a test to replace."""
     kernels = dict(RIGHT)
     monkeypatch.setitem(sys.modules, "tuned_for_test", types.SimpleNamespace(load=lambda _: kernels))
@@ -116,9 +116,7 @@ def tuned(monkeypatch):
     monkeypatch.setattr(target, "CPU", target.Target("rocm", "gfx950", 2, 64 << 10))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv(dispatch.SELF_CHECK_VARIABLE, raising=False)
-    yield kernels
-    for remembered in (providers.load, dispatch.choose, dispatch._self_check, dispatch._warn_once):
-        remembered.cache_clear()
+    return kernels
 
 
 def step(attn):

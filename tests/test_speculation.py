@@ -7,7 +7,17 @@ import random
 
 import pytest
 import torch
-from stepping import CONFIG, at_once, captured, clone, history, is_interpreted, layer_inputs, no_waiting, same_bytes
+from support.stepping import (
+    CONFIG,
+    at_once,
+    captured,
+    clone,
+    history,
+    is_interpreted,
+    layer_inputs,
+    no_waiting,
+    same_bytes,
+)
 
 import portable_nsa as nsa
 from portable_nsa.cli import main

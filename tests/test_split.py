@@ -7,7 +7,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from stepping import CONFIG, ON_GPU, at_once, clone, history, is_interpreted, layer_inputs, no_waiting, same_bytes
+from support.stepping import (
+    CONFIG,
+    ON_GPU,
+    at_once,
+    clone,
+    history,
+    is_interpreted,
+    layer_inputs,
+    no_waiting,
+    same_bytes,
+)
 
 import portable_nsa as nsa
 

@@ -51,6 +51,21 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(graph).prepare()  # raises for a circle
 
 
+def test_no_module_imports_a_test_and_ci_imports_nothing_of_the_tests():
+    def imported(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+                yield from (part for name in dotted for part in name.split("."))
+
+    used = {file: set(imported(file)) for tree in ("tests", "ci", "tools") for file in (ROOT / tree).rglob("*.py")}
+    assert "support" in used[ROOT / "tests/test_plan.py"]
+    tests = {file.stem for file in used if file.stem.startswith("test_")}
+    for file, names in used.items():
+        barred = tests if file.is_relative_to(ROOT / "tests") else tests | {"tests", "support"}
+        assert not names & barred, file
+
+
 def test_the_engines_adapters_use_public_names_only():
     used = {used for module, each in imports().items() if ".integrations." in module for used in each}
     assert {name for name in used if ".integrations." not in name} == {"portable_nsa.__init__"}

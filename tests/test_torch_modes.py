@@ -1,32 +1,12 @@
 """torch's process-wide settings, which engines change, leave a step's results as they are."""
 
-import contextlib
-
 import pytest
 import torch
+from support.modes import MODES
 
 import portable_nsa as nsa
 
 CONFIG = nsa.Config(heads=2, index_heads=2, scale=0.1, topk=8, latent_dim=128, rope_dim=16, index_dim=32)
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
-MODES = {
-    "default-bf16": lambda device: default_dtype(torch.bfloat16),
-    "default-fp64": lambda device: default_dtype(torch.float64),
-    "default-device": lambda device: torch.device("meta"),
-    "autocast": lambda device: torch.autocast(device.type, torch.bfloat16),
-    "inference": lambda device: torch.inference_mode(),
-}
 
 
 def step(device, kernels, inputs, logits, uniforms):

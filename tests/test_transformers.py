@@ -11,8 +11,7 @@ import portable_nsa as nsa
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
-from small_models import ARCHITECTURES, TOPK, YARN, assert_close, cache_of, left_padded, small_model, tokens  # noqa: E402
-
+from ci.small_models import ARCHITECTURES, TOPK, YARN, assert_close, cache_of, left_padded, small_model, tokens  # noqa: E402
 from portable_nsa.integrations.transformers import enable  # noqa: E402
 
 GREEDY = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}

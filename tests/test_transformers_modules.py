@@ -12,8 +12,8 @@ peft = pytest.importorskip("peft")
 quantization = pytest.importorskip("torchao.quantization")
 
 from accelerate import cpu_offload  # noqa: E402
-from small_models import ARCHITECTURES, assert_close, cache_of, left_padded, small_model, tokens  # noqa: E402
 
+from ci.small_models import ARCHITECTURES, assert_close, cache_of, left_padded, small_model, tokens  # noqa: E402
 from portable_nsa.integrations.transformers import enable  # noqa: E402
 
 PROJECTIONS = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk", "weights_proj"]

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from mock_vendors import LIBRARIES
+from support.vendors import LIBRARIES
 
 import portable_nsa as nsa
 from portable_nsa.reference import formats
 
 SCALE = 0.0625
-REFUSAL = (AssertionError, RuntimeError)
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def test_flashmla_has_a_natural_log_and_marks_an_empty_row_with_infinity(library
 @pytest.mark.parametrize("heads", [8, 96])
 @pytest.mark.parametrize("latent_format", ["fp8", "plain"])
 def test_flashmla_refuses_other_head_counts(library, device, latent_format, heads):
-    with pytest.raises(REFUSAL):
+    with pytest.raises(RuntimeError, match=f"Unsupported h_q: {heads}"):
         flashmla(library("flash_mla"), device, latent_format, heads)
 
 
@@ -79,9 +78,11 @@ def test_deepgemm_applies_relu_to_each_head_and_scales_the_keys(library, device,
     torch.testing.assert_close(scores, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
 
 
-@pytest.mark.parametrize(("drafts", "heads"), [(3, 32), (4, 32), (1, 128)])
-def test_deepgemm_refuses_more_than_two_drafts_or_64_heads(library, device, drafts, heads):
-    with pytest.raises(REFUSAL):
+@pytest.mark.parametrize(
+    ("drafts", "heads", "limit"), [(3, 32, "next_n"), (4, 32, "next_n"), (1, 128, "(num_heads|smem_size)")]
+)
+def test_deepgemm_refuses_more_than_two_drafts_or_64_heads(library, device, drafts, heads, limit):
+    with pytest.raises(RuntimeError, match=f"Assertion error.*{limit}"):
         deepgemm(library("deep_gemm"), device, drafts, heads)
 
 

@@ -1,6 +1,8 @@
 """The adapters of NVIDIA's vendor libraries, interpreted around mocks. test_conformance.py runs the real ones."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import types
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from mock_vendors import LIBRARIES
+from support.vendors import LIBRARIES
 
 import portable_nsa as nsa
 from portable_nsa import UnsupportedError
@@ -42,7 +44,7 @@ SERVED = {
 
 
 @pytest.fixture(autouse=True)
-def libraries(monkeypatch):
+def libraries(forget, monkeypatch):
     """Makes the adapters providers of a CPU with Hopper's shared memory."""
     dispatch.operations("portable", target.CPU)  # prepares the interpreter
     installed = dict(LIBRARIES)
@@ -53,9 +55,7 @@ def libraries(monkeypatch):
     monkeypatch.setattr(target, "CPU", target.CPU._replace(shared_memory=227 << 10))
     monkeypatch.setattr(vendor, "library", installed.__getitem__)
     monkeypatch.setenv("DG_JIT_USE_NVRTC", "1")  # so that the mock needs no nvcc
-    yield installed
-    providers.load.cache_clear()
-    dispatch.choose.cache_clear()
+    return installed
 
 
 @pytest.mark.parametrize(("provider", "case"), [(name, case) for name in SERVED for case in SERVED[name].split()])
@@ -123,14 +123,8 @@ def test_the_adapters_own_kernels_compile_for_sm_90():
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) >= {
-        "_gather_inputs",
-        "_write_outputs",
-        "_copy_pages",
-        "_hide",
-        "_clean",
-        "_compact",
-    }
+    defined, compiled = json.loads(done.stdout)
+    assert defined and set(defined) <= set(compiled)
 
 
 def compile_adapters():
@@ -157,5 +151,9 @@ def compile_adapters():
 
 if __name__ == "__main__":
     from ci.hardware import cards, steps
+    from portable_nsa.backends.cuda import flashmla
+    from portable_nsa.backends.shared import scores, topk
 
-    print(*(kernel.name for kernel in steps.compiled(cards.CARDS["sm_90"], compile_adapters)))
+    sources = "".join(Path(module.__file__).read_text() for module in (flashmla, scores, topk))
+    defined = [name for name in re.findall(r"^def (\w+)", sources, re.MULTILINE) if f" {name}[" in sources]
+    print(json.dumps([defined, [kernel.name for kernel in steps.compiled(cards.CARDS["sm_90"], compile_adapters)]]))

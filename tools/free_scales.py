@@ -37,7 +37,7 @@ def print_times(device: torch.device) -> None:
     pool = SharedCaches(device)
     rows = [Stages(WorkloadData(WORKLOADS[name], pool), "native") for name in ROWS]
     own = [attend_us(stages) for stages in rows]
-    latent = rows[0].scene.cache.latent  # all rows share it
+    latent = rows[0].data.cache.latent  # all rows share it
     assert latent is not None
     scales = latent[..., 512:528].view(torch.float32)
     scales *= torch.empty_like(scales).uniform_(0.5, 1)

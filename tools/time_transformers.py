@@ -1,4 +1,4 @@
-"""Times a transformers model on a GPU, unmodified and then enabled, and prints the table of docs/engines.md.
+"""Times a transformers model on a GPU, unmodified and then enabled, and prints the table of docs/transformers.md.
 
 The model is two layers of DeepSeek-V3.2 with random weights: attention at its real size, beside a small MLP.
 """

@@ -8,6 +8,7 @@ import torch
 
 from portable_nsa.runtime import dispatch
 
+from ..fixtures import forget  # noqa: F401
 from . import cards, emulator
 
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""

@@ -51,7 +51,7 @@ def test_a_small_batch_is_spread_over_a_whole_card(emulated, monkeypatch, case):
         assert grids["_score"][0] >= target.CPU.units
 
 
-def test_auto_takes_the_rocm_kernels_and_refuses_the_other_flavour(emulated):
+def test_auto_takes_the_rocm_kernels_and_leaves_the_other_flavour_to_the_portable_ones(emulated):
     config, native = nsa.Config.preset("glm-5", tp=8), target.CPU.fp8
     assert native == {"gfx950": torch.float8_e4m3fn, "gfx942": torch.float8_e4m3fnuz}[target.CPU.arch]
     attn, cache = nsa.SparseAttention(config), nsa.Cache.allocate(config, 1)
@@ -59,14 +59,15 @@ def test_auto_takes_the_rocm_kernels_and_refuses_the_other_flavour(emulated):
     chosen = [line for line in attn.explain(plan, cache).splitlines() if not line.startswith(" ")]
     assert chosen == [f"{operation}: rocm" for operation in OPERATIONS if operation != "accept"]
     (other,) = {torch.float8_e4m3fn, torch.float8_e4m3fnuz} - {native}
-    with pytest.raises(nsa.UnsupportedError, match=f"{target.CPU.arch} reads {native}, but the cache holds {other}"):
-        attn.store(plan, nsa.Cache.allocate(config, 1, fp8=other), torch.ones(2, 576).bfloat16(), None)
+    foreign, reason = nsa.Cache.allocate(config, 1, fp8=other), f"reads {native}, but the cache holds {other}"
+    assert "store: portable" in attn.explain(plan, foreign).splitlines()
+    with pytest.raises(nsa.UnsupportedError, match=f"rocm: {target.CPU.arch} {reason}"):
+        nsa.SparseAttention(config, kernels="rocm").store(plan, foreign, torch.ones(2, 576).bfloat16(), None)
 
 
 @pytest.mark.filterwarnings("error:portable_nsa")
-def test_set_up_checks_every_operation_and_passes(emulated, monkeypatch):
+def test_set_up_checks_every_operation_and_passes(emulated, forget, monkeypatch):
     monkeypatch.delenv(dispatch.SELF_CHECK_VARIABLE)
-    dispatch._self_check.cache_clear()
     nsa.SparseAttention(nsa.Config(heads=8, index_heads=32, scale=0.0625, topk=64))
     launched = {kernel.name for kernel, _, _ in emulated}
     assert launched >= {"_plan", "_store", "_score", "_topk", "_attend", "draw", "_commit"}

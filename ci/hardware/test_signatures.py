@@ -12,10 +12,11 @@ import torch
 import portable_nsa as nsa
 from portable_nsa.backends.rocm import aiter
 from portable_nsa.backends.shared import vendor
-from portable_nsa.runtime import dispatch, providers
 
 from . import steps
 from .cards import CARDS
+
+pytestmark = pytest.mark.usefixtures("forget")
 
 
 class Signed:
@@ -34,15 +35,6 @@ class Signed:
 
     def __call__(self, *arguments, **options):
         self.calls.append(self.__signature__.bind(*arguments, **options).arguments)
-
-
-@pytest.fixture(autouse=True)
-def forget_providers():
-    providers.load.cache_clear()
-    dispatch.choose.cache_clear()
-    yield
-    providers.load.cache_clear()
-    dispatch.choose.cache_clear()
 
 
 def attend(provider):

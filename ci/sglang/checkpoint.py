@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
 
-from tests.small_models import small_model
+from ..small_models import small_model
 
 CONTEXT, HIDDEN, PROMPT_VOCABULARY = 512, 512, 256
 PROMPT_LENS = (200, 270, 488)  # the last request runs into the context limit

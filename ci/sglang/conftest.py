@@ -17,8 +17,7 @@ def release():
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """A folder with a checkpoint for each architecture."""
-    from tests.small_models import ARCHITECTURES
-
+    from ..small_models import ARCHITECTURES
     from . import checkpoint
 
     folder = tmp_path_factory.mktemp("checkpoints")

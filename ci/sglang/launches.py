@@ -1,4 +1,4 @@
-"""The launch commands of docs/engines.md, as SGLang's own parser resolves them."""
+"""The launch commands of docs/sglang.md, as SGLang's own parser resolves them."""
 
 import argparse
 import os
@@ -10,11 +10,10 @@ from unittest import mock
 from sglang.srt import runtime_context
 from sglang.srt.server_args import ServerArgs
 
-from tests.small_models import ARCHITECTURES, YARN, small_config
-
+from ..small_models import ARCHITECTURES, YARN, small_config
 from .stand_ins import IS_OLD, PLATFORM
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "engines.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "sglang.md"
 REAL_SIZES = {
     "glm": {"num_attention_heads": 64, "max_position_embeddings": 202752, "index_topk_pattern": "FF"},
     "deepseek": {"num_attention_heads": 128, "max_position_embeddings": 163840},

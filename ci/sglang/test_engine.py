@@ -7,8 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.small_models import ARCHITECTURES
-
+from ..small_models import ARCHITECTURES
 from .checkpoint import CONTEXT, NEW_TOKENS, verify_steps
 from .engines import LAUNCHES, REFUSED
 

@@ -2,18 +2,25 @@
 
 import copy
 import dataclasses
+import functools
 import gc
+import sys
+import types
 import weakref
 from unittest import mock
 
 import pytest
 import torch
-from test_hopper import KERNELS, launches
 from torch.overrides import TorchFunctionMode
 
+pytest.importorskip("cuda.bindings")
+
+from support.hopper import H100, KERNELS, launches
+
 import portable_nsa as nsa
+from portable_nsa.backends.cuda.hopper import provider as hopper
 from portable_nsa.backends.cuda.jit.program import Program
-from portable_nsa.runtime import prepared, validation
+from portable_nsa.ops import Kernel, Relaunch
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
 METHODS = {
@@ -132,10 +139,36 @@ def test_no_call_depends_on_those_before_it(method):
                 assert outcome(attn, method, given) == outcome(attention(), method, given), name
 
 
+@pytest.fixture
+def served_by(forget, monkeypatch):
+    """Makes a SparseAttention over these kernels."""
+
+    def make(kernels):
+        forget()
+        monkeypatch.setitem(sys.modules, "under_test", types.SimpleNamespace(load=lambda _: kernels))
+        return nsa.SparseAttention(CONFIG, device="cpu", kernels=dict.fromkeys(kernels, "module:under_test"))
+
+    return make
+
+
+def counted(kernels, runs):
+    """The kernels, noting in `runs` each call that is no relaunch."""
+
+    @functools.cache  # score and top-k fuse only if they share one `select`
+    def noting(function):
+        return function and (lambda call: runs.append(type(call).__name__) or function(call))
+
+    return {
+        operation: dataclasses.replace(kernel, run=noting(kernel.run), select=noting(kernel.select))
+        for operation, kernel in kernels.items()
+    }
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_a_later_layer_skips_the_checks_and_the_first_leaves_no_tensor_behind(method):
+def test_a_later_layer_is_only_relaunched_and_the_first_leaves_no_tensor_behind(served_by, method):
     with launches():
-        attn = attention()
+        runs = []
+        attn = served_by(counted(hopper.load(H100), runs))
         given = arguments(attn)
         first = outcome(attn, method, given)[0]
         others = (
@@ -148,16 +181,31 @@ def test_a_later_layer_skips_the_checks_and_the_first_leaves_no_tensor_behind(me
         del given, others
         gc.collect()
         assert not any(each() is not None for each in watched)
-        with mock.patch.object(validation.Layer, "__init__", side_effect=AssertionError("checked again")):
-            assert len(outcome(attn, method, arguments(attn))[0]) == len(first) > 0
-            with pytest.raises(AssertionError, match="checked again"):
-                outcome(copy.deepcopy(attn), method, arguments(attn))
+        first_runs = list(runs)
+        assert len(outcome(attn, method, arguments(attn))[0]) == len(first) > 0
+        assert runs == first_runs != []
+        outcome(copy.deepcopy(attn), method, arguments(attn))  # a copy starts afresh
+        assert runs == first_runs * 2
 
 
-def test_kernels_that_cannot_be_relaunched_do_not_pay_for_a_form():
-    attn = nsa.SparseAttention(CONFIG, device="cpu", kernels="reference")
-    given = arguments(attn)
-    with mock.patch.object(prepared, "_signature", wraps=prepared._signature) as form:
+class StrideReads(TorchFunctionMode):
+    """Counts them. A signature holds every argument's strides."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ == "stride"
+        return func(*args, **(kwargs or {}))
+
+
+def test_kernels_that_cannot_be_relaunched_do_not_pay_for_a_signature(served_by):
+    def reads(result):
+        attn = served_by({"store": Kernel(lambda call: result)})
+        given = arguments(attn)
         for _ in range(2):
-            attn.store(given["plan"], given["cache"], given["latent"].zero_(), None)
-    form.assert_not_called()
+            with StrideReads() as mode:
+                attn.store(given["plan"], given["cache"], given["latent"], None)
+            yield mode.count
+
+    (first, later), (with_signature, _) = reads(None), reads(Relaunch(lambda *_: None))
+    assert later <= first < with_signature
