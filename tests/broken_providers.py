@@ -316,9 +316,9 @@ def accepts_unstored_nodes(call):
 
 @broken("commit")
 def index_keys_left_behind(call):
-    cache = copy.copy(call.cache)
-    cache.index_pages = None
-    commit(replace(call, cache=cache))
+    keys = call.cache.index_pages.clone()
+    commit(call)
+    call.cache.index_pages.copy_(keys)
 
 
 @broken("commit")

@@ -36,6 +36,8 @@ def install() -> None:
     # They skip NaN, as a GPU does.
     builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
+    # A loop's variable is a plain int here, and Triton's constexpr cannot stand to the right of its `%`.
+    interpreter.tl.constexpr.__rmod__ = lambda self, left: left % self.value
     # The overflow checks are computed for every integer operation and then dropped, except in debug mode.
     running = interpreter.interpreter_builder
     running.options = dataclasses.replace(running.options, sanitize_overflow=False)
