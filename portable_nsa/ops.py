@@ -201,7 +201,7 @@ class Kernel:
     objections: Callable[[Problem], list[str]] = lambda problem: []
     preferred: Callable[[Problem], bool] = lambda problem: True  # if not, it serves only when named
     packs: bool = False  # score: whether it yields packed scores
-    rounds_queries: bool = False  # attend: whether it computes in fp8, for which docs/hardware.md gives a tolerance
+    rounds_queries: bool = False  # attend: whether it computes in fp8, for which docs/providers.md gives a tolerance
     select: Callable[[ScoreCall], object] | None = None  # score, topk: runs in place of both, if both have this one
     # What it reads and writes. A format that the library gains is refused until a kernel lists it.
     latent_formats: tuple[str, ...] = ("plain", "fp8", "fp8_raw")
