@@ -83,20 +83,18 @@ class Cache(arguments.Fixed, handles.Owner):
                 name for name, pages in (("latent", self.latent_pages), ("index", self.index_pages)) if _is_far(pages)
             ),
         )
-        apart = views[-1].data_ptr() - views[0].data_ptr() if overlaps.share_storage(views[0], views[-1]) else None
-        self._storages = {view.untyped_storage(): (1 + at, view.data_ptr()) for at, view in enumerate(views)}
+        storages = views[0].untyped_storage(), views[-1].untyped_storage()
+        self._spans = [each.data_ptr() + offset for each in storages for offset in (0, each.nbytes())]
         self._signature = arguments.interned(
-            config, self.device, self.layout, self.placement, self.num_slots, *map(Tensor.stride, views), apart
+            config, self.device, self.layout, self.placement, self.num_slots, *map(Tensor.stride, views)
         )
         self._fills_storage = _fills_storage(latent), _fills_storage(index)
         self._take_handle()
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, since pickle would part the kernels' views from `latent` and `index`."""
-        layout = self.layout
-        state = {name: getattr(self, name) for name in ("config", "latent", "index", "page_size")}
-        state.update(latent_format=layout.latent_format or "plain", index_format=layout.index_format or "plain")
-        return state | {"hadamard": layout.hadamard, "fp8": layout.fp8, "dtype": layout.dtype}
+        named = {name: "plain" for name in ("latent_format", "index_format") if getattr(self.layout, name) is None}
+        return {"config": self.config, "latent": self.latent, "index": self.index, **self.layout._asdict(), **named}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Cache.__init__(self, **state)
@@ -134,17 +132,8 @@ class Cache(arguments.Fixed, handles.Owner):
             pages, page_size, keys.width(config), dtype=torch.uint8 if keys.fp8 else dtype, device=device
         )
         index = index.flatten(1) if keys.fp8 else index
-        return cls(
-            config,
-            latent,
-            index,
-            page_size=page_size,
-            latent_format=latent_format,
-            index_format=index_format,
-            hadamard=hadamard,
-            fp8=fp8,
-            dtype=dtype,
-        )
+        stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
+        return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=dtype, **stored)
 
     @classmethod
     def wrap(
@@ -160,17 +149,8 @@ class Cache(arguments.Fixed, handles.Owner):
         fp8: torch.dtype | None = None,
     ) -> "Cache":
         """An engine's own tensors, never copied. `fp8` defaults to their dtype if that is fp8, else to the device's."""
-        return cls(
-            config,
-            latent,
-            index,
-            page_size=page_size,
-            latent_format=latent_format,
-            index_format=index_format,
-            hadamard=hadamard,
-            fp8=fp8,
-            dtype=None,
-        )
+        stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
+        return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=None, **stored)
 
     def move(self, src_slots: arguments.Integers, dst_slots: arguments.Integers) -> None:
         """Copies both kinds of row, reading all before it writes. A pair with a negative slot is skipped.

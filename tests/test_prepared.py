@@ -146,7 +146,8 @@ def served_by(forget, monkeypatch):
     def make(kernels):
         forget()
         monkeypatch.setitem(sys.modules, "under_test", types.SimpleNamespace(load=lambda _: kernels))
-        return nsa.SparseAttention(CONFIG, device="cpu", kernels=dict.fromkeys(kernels, "module:under_test"))
+        choice = {"plan": "reference"} | dict.fromkeys(kernels, "module:under_test")
+        return nsa.SparseAttention(CONFIG, device="cpu", kernels=choice)
 
     return make
 

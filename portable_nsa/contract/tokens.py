@@ -46,10 +46,9 @@ class Tokens(TokenFacts, ScoreSchedule):
     @classmethod
     def allocate(cls, shape: PlanLimits, table: Tensor, record: FaultRecord) -> "Tokens":
         tokens, bounds = shape.max_tokens, shape.schedule.passes + 1
-        sizes = {field.name: tokens for field in dataclasses.fields(cls) if field.type is Tensor}
+        sizes = dict.fromkeys(ARRAYS, tokens)
         sizes.update(pass_tokens=bounds, pass_starts=bounds)
         sizes.update(ancestors=2 * tokens, request_stops=2 * shape.max_requests)
-        del sizes["table"]
         # One allocation, with every array on a 16-byte boundary and never at a null address.
         spans = [size // 4 * 4 + 4 for size in sizes.values()]
         with torch.inference_mode(False):  # a plan made in inference mode can still be updated outside it
@@ -58,3 +57,6 @@ class Tokens(TokenFacts, ScoreSchedule):
             for name in ("ancestors", "request_stops"):
                 arrays[name] = arrays[name].view(torch.int64)
         return cls(limits=shape, table=table, **arrays, record=record)
+
+
+ARRAYS = [field.name for field in dataclasses.fields(Tokens) if field.type is Tensor and field.name != "table"]

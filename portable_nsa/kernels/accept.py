@@ -38,15 +38,14 @@ def accept(tuning: AcceptSettings, call: AcceptCall) -> None:
         endings = _empty(call, torch.int32, requests, accept_walk.ENDING.value)
         if isinstance(call.top_k, Tensor) or isinstance(call.top_p, Tensor) or call.top_k or call.top_p < 1:
             cuts = _cut_rows(call, summary, tuning)
-    probs = None if call.uniforms is None else call.draft_probs
-    target = summary.sums, summary.scales, cuts, probs, *((0, 0) if probs is None else probs.stride()[:2])
+    probs = None if call.uniforms is None or call.draft_probs is None else _rows(call.draft_probs)
     stops = call.stop_tokens
     accept_walk.walk[(requests,)](
         *_logits(call),
         chunks,
-        summary.maxima,
-        summary.leaders,
-        *target,
+        *summary[:4],
+        cuts,
+        probs,
         call.uniforms,
         call.drafts,
         call.parents,
@@ -62,14 +61,7 @@ def accept(tuning: AcceptSettings, call: AcceptCall) -> None:
         num_warps=1,
     )
     if endings is not None:
-        last_rows = (
-            *_logits(call),
-            chunks,
-            summary.maxima,
-            *target,
-            endings,
-            _empty(call, torch.float32, requests, chunks),
-        )
+        last_rows = *_summarised(call, summary), cuts, probs, endings, _empty(call, torch.float32, requests, chunks)
         options = {"CHUNK": tuning.chunk, "CHUNKS": padded(chunks, _LEAST_CHUNKS), "num_warps": tuning.chunk_warps}
         accept_walk.weigh[(requests, chunks)](*last_rows, **options)
         accept_walk.draw[(requests,)](*last_rows, call.uniforms, call.tokens, call.counts, **options)
@@ -135,11 +127,15 @@ def _bracket(call: AcceptCall, summary: _Summary, tuning: AcceptSettings) -> tup
 
 
 def _summarised(call: AcceptCall, summary: _Summary) -> tuple[Any, ...]:
-    return *_logits(call), summary.maxima.shape[1], summary.maxima, *summary[2:]
+    return *_logits(call), summary.maxima.shape[1], summary
 
 
 def _logits(call: AcceptCall) -> tuple[Any, ...]:
-    return call.logits, *call.logits.stride()[:2], *call.logits.shape[1:]
+    return _rows(call.logits), call.logits.shape[1]
+
+
+def _rows(values: Tensor) -> accept_rows.Rows:
+    return accept_rows.Rows(values, values.stride(0), values.stride(1), values.shape[2])
 
 
 def _slots(call: AcceptCall) -> tuple[Tensor | None, int]:

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .accept_rows import INF, ROWS, load_chunks, load_logits, locate_row, row_mass, weight
+from .accept_rows import INF, load_chunks, load_logits, locate_row, row_mass, weight
 from .launch import launchable
 
 RUN = tl.constexpr(8)  # neighbours sampled together, since memory is read by sectors
@@ -37,6 +37,16 @@ def _value(key: tl.tensor) -> tl.tensor:
 def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """Rounded up, without overflow."""
     return (low >> 1) + (high >> 1) + ((low | high) & 1)
+
+
+@triton.jit
+def _row_facts(
+    summary: tl.tuple, row: tl.tensor, request: tl.tensor, chunks: tl.tensor, CHUNKS: tl.constexpr
+) -> tl.tuple:
+    """Its request's scale, rank and share, and its top logit and total weight."""
+    scale = tl.load(summary.scales + request)
+    top, total = row_mass(summary.maxima, summary.sums, row, chunks, scale, CHUNKS)
+    return scale, tl.load(summary.ranks + request), tl.load(summary.shares + request), top, total
 
 
 @triton.jit
@@ -86,19 +96,12 @@ def _around_tail(
     return tl.where(low > least, _value(low), -INF), upper
 
 
-@launchable(*ROWS)
+@launchable()
 def bracket(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     chunks: tl.int32,
-    maxima: tl.tensor,
-    sums: tl.tensor,
-    scales: tl.tensor,
-    ranks: tl.tensor,
-    shares: tl.tensor,
+    summary: tl.tuple,
     bounds: tl.tensor,
     lengths: tl.tensor,
     CHUNKS: tl.constexpr,
@@ -106,17 +109,15 @@ def bracket(
 ) -> None:
     """One program per row: its `bounds` (lower, upper, top logit), and an empty list. Top-k has no upper bound."""
     row = tl.program_id(0)
-    request = row // nodes
-    scale, rank, share = tl.load(scales + request), tl.load(ranks + request), tl.load(shares + request)
-    top, total = row_mass(maxima, sums, row, chunks, scale, CHUNKS)
+    scale, rank, share, top, total = _row_facts(summary, row, row // nodes, chunks, CHUNKS)
     lower, upper = tl.full((), -INF, tl.float32), tl.full((), INF, tl.float32)
     if _is_cut(scale, rank, share) & (top > -INF):
         # One run from each stratum of the row, at a hashed place so that no period in the logits can mislead it.
-        runs, stratum = tl.cdiv(vocabulary, RUN), tl.arange(0, SAMPLE // RUN)
+        runs, stratum = tl.cdiv(logits.vocabulary, RUN), tl.arange(0, SAMPLE // RUN)
         jitter = ((stratum * stratum * 1021 + stratum * 40503) & 0x7FFFFFFF) % runs
         token = ((stratum * runs + jitter) // (SAMPLE // RUN) * RUN)[:, None] + tl.arange(0, RUN)[None, :]
-        start = locate_row(logits, request_stride, node_stride, request, row % nodes)
-        sample = tl.reshape(load_logits(start + token, token < vocabulary), (SAMPLE,), can_reorder=True)
+        start = locate_row(logits, row // nodes, row % nodes)
+        sample = tl.reshape(load_logits(start + token, token < logits.vocabulary), (SAMPLE,), can_reorder=True)
         sampled = SAMPLE / (runs * RUN).to(tl.float32)
         least = _key(tl.min(tl.where(sample > -INF, sample, top)))
         if rank > 0:
@@ -133,13 +134,10 @@ def bracket(
     tl.store(lengths + row, 0)
 
 
-@launchable(*ROWS)
+@launchable()
 def gather(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     maxima: tl.tensor,
     scales: tl.tensor,
     bounds: tl.tensor,
@@ -158,12 +156,12 @@ def gather(
     if (top > -INF) & (tl.load(maxima + place) >= lower):
         # Each lane appends its own column, so only the columns' totals are scanned across threads.
         token, scale = chunk * CHUNK + tl.arange(0, LANES), tl.load(scales + request)
-        start = locate_row(logits, request_stride, node_stride, request, row % nodes)
+        start = locate_row(logits, request, row % nodes)
         lower = tl.maximum(lower, -LARGEST)  # masked logits are never listed
         lines = ()  # type: tuple[tl.tensor, ...]
         counts, above = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.float32)
         for line in tl.static_range(0, CHUNK, LANES):
-            lines += (tl.load(start + token + line, mask=token + line < vocabulary, other=-INF).to(tl.float32),)
+            lines += (tl.load(start + token + line, mask=token + line < logits.vocabulary, other=-INF).to(tl.float32),)
         for line in tl.static_range(CHUNK // LANES):
             counts += ((lines[line] >= lower) & (lines[line] <= upper)).to(tl.int32)
             above += tl.where(lines[line] > upper, weight(lines[line], top, scale), 0.0)
@@ -262,19 +260,12 @@ def _cut(
     return lower, (head + kept).to(tl.float32) * (1 / UNIT), found
 
 
-@launchable(*ROWS)
+@launchable()
 def resolve(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     chunks: tl.int32,
-    maxima: tl.tensor,
-    sums: tl.tensor,
-    scales: tl.tensor,
-    ranks: tl.tensor,
-    shares: tl.tensor,
+    summary: tl.tuple,
     bounds: tl.tensor,
     lengths: tl.tensor,
     lists: tl.tensor,
@@ -286,9 +277,7 @@ def resolve(
 ) -> None:
     """One program per row: its `cuts`, the least logit that it keeps and the weight that it keeps."""
     row = tl.program_id(0)
-    request = row // nodes
-    scale, rank, share = tl.load(scales + request), tl.load(ranks + request), tl.load(shares + request)
-    top, total = row_mass(maxima, sums, row, chunks, scale, CHUNKS)
+    scale, rank, share, top, total = _row_facts(summary, row, row // nodes, chunks, CHUNKS)
     bottom = tl.full((), -INF, tl.float32)
     cutoff, kept = bottom, total
     if _is_cut(scale, rank, share) & (top > -INF):
@@ -301,8 +290,8 @@ def resolve(
                 listed = lists + row.to(tl.int64) * capacity
                 cutoff, kept, found = _cut(listed, length, lower, upper, head, total, top, scale, rank, share, TILE)
         if not found:
-            start = locate_row(logits, request_stride, node_stride, request, row % nodes)
-            nothing = tl.zeros((), tl.float32)
-            cutoff, kept, found = _cut(start, vocabulary, bottom, top, nothing, total, top, scale, rank, share, TILE)
+            start = locate_row(logits, row // nodes, row % nodes)
+            nothing, whole = tl.zeros((), tl.float32), logits.vocabulary
+            cutoff, kept, found = _cut(start, whole, bottom, top, nothing, total, top, scale, rank, share, TILE)
     tl.store(cuts + 2 * row, cutoff)
     tl.store(cuts + 2 * row + 1, kept)

@@ -4,22 +4,31 @@ A *row* is one node's logits, cut into *chunks*. A token's *weight* is its proba
 token, `exp2((logit - top) * scale)`. Chunks do not depend on the batch, so neither do a request's bits.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from .launch import launchable
 
-ROWS = "logits", "request_stride", "node_stride", "vocabulary"  # what decides whether rows load as vectors
 INF = tl.constexpr(float("inf"))
 NOWHERE = tl.constexpr(2**31 - 1)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
+class Rows(NamedTuple):
+    """Logits or probabilities, [requests, nodes, vocabulary]. Triton specialises on whether rows load as vectors."""
+
+    start: Tensor
+    request_stride: int
+    node_stride: int
+    vocabulary: int
+
+
 @triton.jit
-def locate_row(
-    values: tl.tensor, request_stride: tl.int64, node_stride: tl.int64, request: tl.int32, node: tl.int32
-) -> tl.tensor:
-    return values + request.to(tl.int64) * request_stride + node.to(tl.int64) * node_stride
+def locate_row(rows: tl.tuple, request: tl.int32, node: tl.int32) -> tl.tensor:
+    return rows.start + request.to(tl.int64) * rows.request_stride + node.to(tl.int64) * rows.node_stride
 
 
 @triton.jit
@@ -37,20 +46,12 @@ def weight(logits: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def setting(per_request: tl.tensor, for_all: tl.tensor, request: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if per_request is None:  # noqa: SIM108
-        value = tl.full((), for_all, dtype)
-    else:
-        value = tl.load(per_request + request).to(dtype)
-    return value
+    return tl.full((), for_all, dtype) if per_request is None else tl.load(per_request + request).to(dtype)
 
 
 @triton.jit
 def was_stored(slots: tl.tensor, num_slots: tl.tensor, row: tl.tensor) -> tl.tensor:
-    if slots is None:  # noqa: SIM108
-        stored = row >= 0
-    else:
-        stored = tl.load(slots + row, mask=row < num_slots, other=-1) >= 0
-    return stored
+    return row >= 0 if slots is None else tl.load(slots + row, mask=row < num_slots, other=-1) >= 0
 
 
 @triton.jit
@@ -71,13 +72,10 @@ def row_mass(
     return top, tl.sum(load_chunks(sums, row, chunks, 0.0, CHUNKS) * weight(tops, top, scale))
 
 
-@launchable(*ROWS)
+@launchable()
 def summarise(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     slots: tl.tensor,
     num_slots: tl.int32,
     temperatures: tl.tensor,
@@ -102,8 +100,8 @@ def summarise(
     row, chunk = tl.program_id(0), tl.program_id(1)
     request, node = row // nodes, row % nodes
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    start = locate_row(logits, request_stride, node_stride, request, node)
-    values = load_logits(start + token, (token < vocabulary) & was_stored(slots, num_slots, row))
+    start = locate_row(logits, request, node)
+    values = load_logits(start + token, (token < logits.vocabulary) & was_stored(slots, num_slots, row))
     top = tl.max(values)
     place = row * tl.num_programs(1) + chunk
     tl.store(maxima + place, top)
@@ -116,5 +114,5 @@ def summarise(
         if (node == 0) & (chunk == 0):
             share = setting(top_ps, top_p, request, tl.float32)
             tl.store(scales + request, scale)
-            tl.store(ranks + request, tl.where((rank > 0) & (rank < vocabulary), rank, 0).to(tl.int32))
+            tl.store(ranks + request, tl.where((rank > 0) & (rank < logits.vocabulary), rank, 0).to(tl.int32))
             tl.store(shares + request, tl.where(share < 1, tl.maximum(share, 0.0), 1.0))

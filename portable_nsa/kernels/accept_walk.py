@@ -5,11 +5,10 @@ import triton.language as tl
 
 from ..batch import MAX_TREE_NODES
 from ..contract.faults import Fault
-from .accept_rows import INF, NOWHERE, ROWS, load_chunks, load_logits, locate_row, row_mass, setting, was_stored, weight
+from .accept_rows import INF, NOWHERE, load_chunks, load_logits, locate_row, row_mass, setting, was_stored, weight
 from .launch import launchable
 from .visibility import raise_fault
 
-PROBS = "probs", "probs_request_stride", "probs_node_stride"
 SIBLINGS = tl.constexpr(MAX_TREE_NODES)
 STOP_TILE = tl.constexpr(32)
 # An *ending* tells the draw about a walk: its last node (-1 if nothing is to be drawn), how many children that
@@ -69,20 +68,15 @@ def _target(
 
 @launchable()
 def walk(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     chunks: tl.int32,
     maxima: tl.tensor,
     leaders: tl.tensor,
     sums: tl.tensor,
     scales: tl.tensor,
     cuts: tl.tensor,
-    probs: tl.tensor,
-    probs_request_stride: tl.int64,
-    probs_node_stride: tl.int64,
+    probs: tl.tuple,
     uniforms: tl.tensor,
     drafts: tl.tensor,
     parents: tl.tensor,
@@ -120,18 +114,17 @@ def walk(
     for node in range(1, nodes):
         draft, stored = tl.load(drafts + root + node), was_stored(slots, num_slots, root + node)
         parent = node - 1 if parents is None else tl.load(parents + root + node, mask=stored, other=-1)
-        if going & stored & (parent == at) & (draft >= 0) & (draft < vocabulary):
+        if going & stored & (parent == at) & (draft >= 0) & (draft < logits.vocabulary):
             token = draft.to(tl.int32)
             passes = token == last
             if sums is not None:  # noqa: SIM102
                 if (scale > 0) & (top > -INF):
-                    logit = load_logits(locate_row(logits, request_stride, node_stride, request, at) + token, True)
+                    logit = load_logits(locate_row(logits, request, at) + token, True)
                     fresh = tl.max((rejected == token).to(tl.int32)) == 0
                     own = tl.where(fresh & (logit >= cutoff), weight(logit, top, scale), 0.0)
                     bar = _load_unit(uniforms + root + node, True, BELOW_ONE) * left
                     if probs is not None:
-                        proposal = locate_row(probs, probs_request_stride, probs_node_stride, request, at)
-                        bar *= _load_unit(proposal + token, True, 1.0)
+                        bar *= _load_unit(locate_row(probs, request, at) + token, True, 1.0)
                     passes = (own > 0) & (bar < own)
                     rejected = tl.where(sibling == rejections, token, rejected)
                     rejections += 1
@@ -169,55 +162,42 @@ def walk(
 
 @triton.jit
 def _residual(
-    start: tl.tensor,
-    proposal: tl.tensor,
-    token: tl.tensor,
-    vocabulary: tl.int32,
-    ending: tl.tensor,
-    top: tl.tensor,
-    cutoff: tl.tensor,
-    total: tl.tensor,
-    scale: tl.tensor,
+    logits: tl.tuple, probs: tl.tuple, request: tl.tensor, token: tl.tensor, ending: tl.tensor, target: tl.tuple
 ) -> tl.tensor:
     """The weights that the tokens have left after the walk's rejections."""
-    values = load_logits(start + token, token < vocabulary)
+    top, cutoff, total, scale = target
+    at, exists = tl.load(ending), token < logits.vocabulary
+    values = load_logits(locate_row(logits, request, at) + token, exists)
     weights = tl.where(values >= cutoff, weight(values, top, scale), 0.0)
     rejections = tl.load(ending + 1)
-    if proposal is None:
+    if probs is None:
         for rejection in range(rejections):
             weights = tl.where(token == tl.load(ending + 2 + rejection), 0.0, weights)
     else:
-        proposed = _load_unit(proposal + token, (token < vocabulary) & (rejections > 0), 1.0)
+        proposed = _load_unit(locate_row(probs, request, at) + token, exists & (rejections > 0), 1.0)
         weights = tl.maximum(weights - proposed * total, 0.0)
     return weights
 
 
-@launchable(*ROWS, *PROBS)
+@launchable()
 def weigh(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     chunks: tl.int32,
-    maxima: tl.tensor,
-    sums: tl.tensor,
-    scales: tl.tensor,
+    summary: tl.tuple,
     cuts: tl.tensor,
-    probs: tl.tensor,
-    probs_request_stride: tl.int64,
-    probs_node_stride: tl.int64,
+    probs: tl.tuple,
     endings: tl.tensor,
     residuals: tl.tensor,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
     """One program per request and chunk of its last row: the weight left there. Only a changed chunk is read again."""
-    request, chunk = tl.program_id(0), tl.program_id(1)
+    request, chunk, maxima, sums = tl.program_id(0), tl.program_id(1), summary.maxima, summary.sums
     ending = endings + request.to(tl.int64) * ENDING
     at = tl.load(ending)
     if at >= 0:
-        row, scale = request * nodes + at, tl.load(scales + request)
+        row, scale = request * nodes + at, tl.load(summary.scales + request)
         top, cutoff, total = _target(maxima, sums, cuts, row, chunks, scale, CHUNKS)
         peak = tl.load(maxima + row * chunks + chunk)
         left = tl.where(peak >= cutoff, tl.load(sums + row * chunks + chunk) * weight(peak, top, scale), 0.0)
@@ -226,12 +206,8 @@ def weigh(
         if probs is None:
             touched &= rejected // CHUNK == chunk
         if (left > 0) & ((cutoff > -INF) | (tl.max(touched.to(tl.int32)) > 0)):
-            start = locate_row(logits, request_stride, node_stride, request, at)
-            proposal = (
-                None if probs is None else locate_row(probs, probs_request_stride, probs_node_stride, request, at)
-            )
             token = chunk * CHUNK + tl.arange(0, CHUNK)
-            left = tl.sum(_residual(start, proposal, token, vocabulary, ending, top, cutoff, total, scale))
+            left = tl.sum(_residual(logits, probs, request, token, ending, (top, cutoff, total, scale)))
         tl.store(residuals + request * chunks + chunk, left)
 
 
@@ -242,21 +218,14 @@ def _first_past(weights: tl.tensor, place: tl.tensor, point: tl.tensor) -> tl.te
     return tl.minimum(first, tl.max(tl.where(weights > 0, place, -1)))
 
 
-@launchable(*ROWS, *PROBS)
+@launchable()
 def draw(
-    logits: tl.tensor,
-    request_stride: tl.int64,
-    node_stride: tl.int64,
+    logits: tl.tuple,
     nodes: tl.int32,
-    vocabulary: tl.int32,
     chunks: tl.int32,
-    maxima: tl.tensor,
-    sums: tl.tensor,
-    scales: tl.tensor,
+    summary: tl.tuple,
     cuts: tl.tensor,
-    probs: tl.tensor,
-    probs_request_stride: tl.int64,
-    probs_node_stride: tl.int64,
+    probs: tl.tuple,
     endings: tl.tensor,
     residuals: tl.tensor,
     uniforms: tl.tensor,
@@ -270,15 +239,13 @@ def draw(
     ending = endings + request.to(tl.int64) * ENDING
     at = tl.load(ending)
     if at >= 0:
-        root, scale = request * nodes, tl.load(scales + request)
-        top, cutoff, total = _target(maxima, sums, cuts, root + at, chunks, scale, CHUNKS)
+        root, scale = request * nodes, tl.load(summary.scales + request)
+        top, cutoff, total = _target(summary.maxima, summary.sums, cuts, root + at, chunks, scale, CHUNKS)
         left = load_chunks(residuals, request, chunks, 0.0, CHUNKS)
         point = _load_unit(uniforms + root, True, BELOW_ONE) * tl.sum(left)
         chunk = _first_past(left, tl.arange(0, CHUNKS), point)
         point -= tl.sum(tl.where(tl.arange(0, CHUNKS) < chunk, left, 0.0))
-        start = locate_row(logits, request_stride, node_stride, request, at)
-        proposal = None if probs is None else locate_row(probs, probs_request_stride, probs_node_stride, request, at)
         token = tl.maximum(chunk, 0) * CHUNK + tl.arange(0, CHUNK)
-        weights = _residual(start, proposal, token, vocabulary, ending, top, cutoff, total, scale)
+        weights = _residual(logits, probs, request, token, ending, (top, cutoff, total, scale))
         drawn = _first_past(weights, token, point)
         tl.store(tokens + root + tl.load(counts + request) - 1, drawn, mask=drawn >= 0)

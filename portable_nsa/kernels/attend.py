@@ -15,7 +15,7 @@ import triton.language as tl
 from ..contract.formats import SCALE_TILE
 from ..ops import AttendCall, Problem
 from . import fp8
-from .launch import blocks, launchable, padded
+from .launch import blocks, launchable, padded, strided
 from .merge import MAX_SPLITS, finish, merge
 from .settings import Settings
 from .visibility import facts_of, locate_picks
@@ -54,14 +54,10 @@ def attend(settings: Settings, call: AttendCall) -> None:
         part_sums = torch.empty((call.limit, heads, splits), dtype=torch.float32, device=device)
     tile = min(padded(dim, 16), SCALE_TILE)
     _attend[((call.limit if splits > 1 else rows) * head_blocks, splits)](
-        call.q_nope,
-        *call.q_nope.stride()[:2],
-        call.q_rope,
-        *call.q_rope.stride()[:2],
-        latent,
-        *latent.stride()[:2],
-        call.out,
-        *call.out.stride()[:2],
+        strided(call.q_nope, 2),
+        strided(call.q_rope, 2),
+        strided(latent, 2),
+        strided(call.out, 2),
         call.lse,
         call.sink,
         parts,
@@ -94,23 +90,12 @@ def attend(settings: Settings, call: AttendCall) -> None:
         merge(call, parts, part_sums)
 
 
-@launchable(
-    *("q_nope", "nope_token_stride", "nope_head_stride", "q_rope", "rope_token_stride", "rope_head_stride"),
-    *("latent", "page_stride", "row_stride", "out", "out_token_stride", "out_head_stride", "parts", "found"),
-)
+@launchable("parts", "found")
 def _attend(
-    q_nope: tl.tensor,
-    nope_token_stride: tl.int64,
-    nope_head_stride: tl.int64,
-    q_rope: tl.tensor,
-    rope_token_stride: tl.int64,
-    rope_head_stride: tl.int64,
-    latent: tl.tensor,
-    page_stride: tl.int64,
-    row_stride: tl.int64,
-    out: tl.tensor,
-    out_token_stride: tl.int64,
-    out_head_stride: tl.int64,
+    q_nope: tl.tuple,
+    q_rope: tl.tuple,
+    latent: tl.tuple,
+    out: tl.tuple,
     lse: tl.tensor,
     sink: tl.tensor,
     parts: tl.tensor,
@@ -156,21 +141,20 @@ def _attend(
     real = given & (head < heads)
     queries, factors, sums = (), (), ()
     for tile in tl.static_range(TILES):
-        starts = q_nope + token * nope_token_stride + head * nope_head_stride + tile * TILE
+        starts = q_nope[0] + token * q_nope[1] + head * q_nope[2] + tile * TILE
         query, factor = _query(starts, real, DIM - tile * TILE, TILE, FORMAT != "plain")
         queries, factors = queries + (query,), factors + (factor * scale,)  # noqa: RUF005 - Triton has no unpacking
         sums += (tl.zeros((TILE, HEADS), tl.float32),)
     if ROPE_DIM > 0:
-        starts = q_rope + token * rope_token_stride + head * rope_head_stride
+        starts = q_rope[0] + token * q_rope[1] + head * q_rope[2]
         rope_query, rope_factor = _query(starts, real, ROPE_DIM, ROPE_WIDTH, FORMAT == "fp8_raw")
     tl.debug_barrier()
 
     peak = tl.full((HEADS,), -3e38, tl.float32)
     totals = tl.zeros((KEYS, HEADS), tl.float32)
-    pages = (latent, page_stride, row_stride)
     for first in tl.range(0, count, KEYS, num_stages=STAGES):
         slot = tl.load(found + first + tl.arange(0, KEYS))
-        picked, stored, scales, rope = _fetch(pages, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
+        picked, stored, scales, rope = _fetch(latent, slot, DIM, TILE, ROPE_DIM, ROPE_WIDTH, CACHE_PAGE, FORMAT)
         tiles = ()
         for tile in tl.static_range(TILES):
             tiles += (_operand(stored[tile], FNUZ, NATIVE),)
@@ -205,7 +189,7 @@ def _attend(
     share = tl.where(total == 0, 0.0, 1 / total)
     if parts is None:
         share *= finish(log_sum, lse, sink, token, head, heads)
-        starts = out + token * out_token_stride + head * out_head_stride
+        starts = out[0] + token * out[1] + head * out[2]
     else:
         entry = (token * heads + head) * splits + part
         tl.store(part_sums + entry, log_sum, head < heads)

@@ -6,6 +6,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 def launchable(*aligned: str) -> Callable[[Callable[..., None]], Any]:
@@ -22,6 +23,11 @@ def launchable(*aligned: str) -> Callable[[Callable[..., None]], Any]:
         return triton.jit(kernel, do_not_specialize=[name for name in runtime if name not in aligned])
 
     return declare
+
+
+def strided(tensor: Tensor | None, count: int) -> tuple[Any, ...] | None:
+    """A tensor and its leading strides as one argument, on whose alignments Triton specialises."""
+    return None if tensor is None else (tensor, *tensor.stride()[:count])
 
 
 def padded(size: int, least: int = 1) -> int:

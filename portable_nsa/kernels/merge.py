@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops import AttendCall
 from . import fp8
-from .launch import launchable, padded
+from .launch import launchable, padded, strided
 
 MAX_SPLITS = 32
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
@@ -22,8 +22,7 @@ def merge(call: AttendCall, parts: Tensor, part_sums: Tensor) -> None:
     _merge[(rows * heads,)](
         parts,
         part_sums,
-        call.out,
-        *call.out.stride()[:2],
+        strided(call.out, 2),
         call.lse,
         call.sink,
         call.limit,
@@ -48,13 +47,13 @@ def finish(
     return share
 
 
-@launchable("parts", "out", "token_stride", "head_stride")
+@launchable(
+    "parts",
+)
 def _merge(
     parts: tl.tensor,
     part_sums: tl.tensor,
-    out: tl.tensor,
-    token_stride: tl.int64,
-    head_stride: tl.int64,
+    out: tl.tuple,
     lse: tl.tensor,
     sink: tl.tensor,
     limit: tl.int32,
@@ -76,5 +75,5 @@ def _merge(
         weights = tl.exp2(tl.load(part_sums + entry * splits + part, part < count, -float("inf")) - peak)
         sums += weights * tl.load(parts + (entry * splits + part) * DIM + dims, (part < count) & (dims < DIM), 0.0)
     share = tl.where(total == 0, 0.0, 1 / total) * finish(peak + tl.log2(total), lse, sink, token, head, heads)
-    values = fp8.narrowed(tl.sum(sums, 0) * share, out.dtype.element_ty)
-    tl.store(out + token * token_stride + head * head_stride + dims, values, dims < DIM)
+    values = fp8.narrowed(tl.sum(sums, 0) * share, out[0].dtype.element_ty)
+    tl.store(out[0] + token * out[1] + head * out[2] + dims, values, dims < DIM)

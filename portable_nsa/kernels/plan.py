@@ -1,5 +1,7 @@
 """Plans a batch in one program: it sums the requests' lengths, walks the tokens in blocks, then finds the passes."""
 
+import collections
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from ..cache import MAX_SLOTS
 from ..contract.faults import Fault
 from ..contract.schedule import NO_TOKEN, SCORE_TILE
+from ..contract.tokens import ARRAYS
 from ..ops import PlanCall
 from .launch import launchable
 from .settings import Settings
@@ -19,6 +22,7 @@ _CAPACITY_FAULT = tl.constexpr(Fault.CAPACITY.value)
 _ROW_FAULT = tl.constexpr(Fault.ROW.value)
 _NEW_LENS_FAULT = tl.constexpr(Fault.NEW_LENS.value)
 _PARENTS_FAULT = tl.constexpr(Fault.PARENTS.value)
+_Arrays = collections.namedtuple("_Arrays", [*ARRAYS, "faults"])  # type: ignore[misc]
 
 
 def plan(settings: Settings, call: PlanCall) -> None:
@@ -44,21 +48,7 @@ def plan(settings: Settings, call: PlanCall) -> None:
         schedule.group,
         schedule.pass_tiles,
         schedule.passes,
-        tokens.rows,
-        tokens.positions,
-        tokens.slots,
-        tokens.visible,
-        tokens.prefixes,
-        tokens.parents,
-        tokens.ancestors,
-        tokens.group_sizes,
-        tokens.tile_starts,
-        tokens.tile_stops,
-        tokens.score_offsets,
-        tokens.pass_tokens,
-        tokens.pass_starts,
-        tokens.request_stops,
-        tokens.faults,
+        _Arrays(*(getattr(tokens, name) for name in _Arrays._fields)),
         BLOCK=settings.plan_tokens,
         num_warps=settings.plan_warps,
     )
@@ -94,29 +84,15 @@ def _plan(
     group: tl.int32,
     pass_tiles: tl.int32,
     passes: tl.int32,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    visible: tl.tensor,
-    prefixes: tl.tensor,
-    parents: tl.tensor,
-    ancestors: tl.tensor,
-    group_sizes: tl.tensor,
-    tile_starts: tl.tensor,
-    tile_stops: tl.tensor,
-    score_offsets: tl.tensor,
-    pass_tokens: tl.tensor,
-    pass_starts: tl.tensor,
-    request_stops: tl.tensor,
-    faults: tl.tensor,
+    out: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
     if new_lens is None:
         each = tl.minimum(new_stride_or_len, _NO_TOKEN).to(tl.int64)
         total = each * requests
     else:
-        total = _sum_lengths(new_lens, new_stride_or_len, requests, request_stops, faults, BLOCK)
-    tl.store(faults + _NEW_LENS_FAULT, 1, (ends_early == 0) & (total > skipped + num_tokens))
+        total = _sum_lengths(new_lens, new_stride_or_len, requests, out.request_stops, out.faults, BLOCK)
+    tl.store(out.faults + _NEW_LENS_FAULT, 1, (ends_early == 0) & (total > skipped + num_tokens))
 
     tiles_before, stray, too_long = 0, tl.zeros((), tl.int64), tl.zeros((), tl.int64)
     for first in range(0, max_tokens, BLOCK):
@@ -127,9 +103,9 @@ def _plan(
             request = index // tl.maximum(each, 1)
             start, stop = request * each, (request + 1) * each
         else:
-            request = _count_below(request_stops, requests, index + 1).to(tl.int64)
-            start = tl.load(request_stops + request - 1, owned & (request > 0), 0)
-            stop = tl.load(request_stops + request, owned, 0)
+            request = _count_below(out.request_stops, requests, index + 1).to(tl.int64)
+            start = tl.load(out.request_stops + request - 1, owned & (request > 0), 0)
+            stop = tl.load(out.request_stops + request, owned, 0)
         prefix = tl.load(prefix_lens + request * prefix_stride, owned, -1)
         prefix = tl.minimum(tl.maximum(prefix, -1), _NO_TOKEN).to(tl.int32)
         if request_rows is None:
@@ -149,19 +125,19 @@ def _plan(
             depth, parent, lineage = node, node - 1, tl.zeros_like(index)
         else:
             depth, parent, lineage, rooted = _climb(trees + request * tree_stride, node_stride, node, fits)
-            raise_fault(faults, _PARENTS_FAULT, fits & ~rooted, row)
+            raise_fault(out.faults, _PARENTS_FAULT, fits & ~rooted, row)
             fits &= rooted
         slot = locate_in(table + row * table_stride, place, fits, page_size, _MAX_SLOTS)
-        raise_fault(faults, SLOT_FAULT, fits & (slot < 0), row)
+        raise_fault(out.faults, SLOT_FAULT, fits & (slot < 0), row)
 
         kept, exists = slot >= 0, token < max_tokens
-        tl.store(slots + token, slot, exists)
-        tl.store(positions + token, tl.where(kept, prefix + depth, 0), exists)
-        tl.store(visible + token, tl.where(kept, place + 1, 0), exists)
-        tl.store(prefixes + token, tl.where(kept, prefix, 0), exists)
-        tl.store(parents + token, tl.where(kept, parent, -1), exists)
-        tl.store(ancestors + token, tl.where(kept, lineage, 0), exists)
-        tl.store(rows + token, tl.where(has_row, row, 0), exists)
+        tl.store(out.slots + token, slot, exists)
+        tl.store(out.positions + token, tl.where(kept, prefix + depth, 0), exists)
+        tl.store(out.visible + token, tl.where(kept, place + 1, 0), exists)
+        tl.store(out.prefixes + token, tl.where(kept, prefix, 0), exists)
+        tl.store(out.parents + token, tl.where(kept, parent, -1), exists)
+        tl.store(out.ancestors + token, tl.where(kept, lineage, 0), exists)
+        tl.store(out.rows + token, tl.where(has_row, row, 0), exists)
 
         member = (token - tl.maximum(start - skipped, 0).to(tl.int32)) % group
         size = tl.minimum(tl.minimum(stop - skipped, num_tokens).to(tl.int32) - (token - member), group)
@@ -171,16 +147,16 @@ def _plan(
         tiles = tl.where(works, (keys + _TILE - 1) // _TILE, 0)
         stops = tiles_before + tl.cumsum(tl.where(leads, tiles, 0), 0)
         tiles_before = tl.max(stops, 0)
-        tl.store(group_sizes + token, tl.where(leads, size, 0), exists)
-        tl.store(tile_starts + token, stops - tiles, exists)
-        tl.store(tile_stops + token, stops, exists)
+        tl.store(out.group_sizes + token, tl.where(leads, size, 0), exists)
+        tl.store(out.tile_starts + token, stops - tiles, exists)
+        tl.store(out.tile_stops + token, stops, exists)
         offset = (stops - tiles) % tl.maximum(pass_tiles, 1) * group + member * tiles
-        tl.store(score_offsets + token, tl.where(works, offset, 0), exists)
+        tl.store(out.score_offsets + token, tl.where(works, offset, 0), exists)
 
-    tl.store(faults + _ROW_FAULT, stray, stray > 0)
-    tl.store(faults + _CAPACITY_FAULT, too_long, too_long > 0)
+    tl.store(out.faults + _ROW_FAULT, stray, stray > 0)
+    tl.store(out.faults + _CAPACITY_FAULT, too_long, too_long > 0)
     tl.debug_barrier()
-    _find_passes(tile_starts, max_tokens, tiles_before, pass_tiles, passes, pass_tokens, pass_starts, BLOCK)
+    _find_passes(out.tile_starts, max_tokens, tiles_before, pass_tiles, passes, out.pass_tokens, out.pass_starts, BLOCK)
 
 
 @triton.jit

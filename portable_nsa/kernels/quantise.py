@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..ops import ScoreCall
 from . import fp8
-from .launch import blocks, launchable, padded
+from .launch import blocks, launchable, padded, strided
 from .settings import Settings
 
 
@@ -21,8 +21,7 @@ def quantise_queries(settings: Settings, call: ScoreCall, heads: int | None = No
     codes = torch.empty((tokens, heads, dim), dtype=torch.uint8, device=queries.device)
     weights = torch.empty((tokens, heads), dtype=torch.float32, device=queries.device)
     _quantise[(blocks(tokens * heads, settings.quantise_rows),)](
-        queries,
-        *queries.stride()[:2],
+        strided(queries, 2),
         call.weights,
         *call.weights.stride(),
         codes,
@@ -40,11 +39,9 @@ def quantise_queries(settings: Settings, call: ScoreCall, heads: int | None = No
     return codes, weights
 
 
-@launchable("queries", "token_stride", "head_stride", "codes_out")
+@launchable("codes_out")
 def _quantise(
-    queries: tl.tensor,
-    token_stride: tl.int64,
-    head_stride: tl.int64,
+    queries: tl.tuple,
     weights: tl.tensor,
     weight_token_stride: tl.int64,
     weight_head_stride: tl.int64,
@@ -63,7 +60,7 @@ def _quantise(
     token, head = (row // heads).to(tl.int64), (row % heads).to(tl.int64)
     dims = tl.arange(0, WIDTH)[None, :]
     real = (token < tokens) & (head < real_heads)
-    starts = queries + token * token_stride + head * head_stride
+    starts = queries[0] + token * queries[1] + head * queries[2]
     values = tl.load(starts[:, None] + dims, real[:, None] & (dims < DIM), 0.0)
     weight = tl.load(weights + token * weight_token_stride + head * weight_head_stride, real, 0.0)
     codes, scales = fp8.quantise_index(values, HADAMARD, FNUZ)

@@ -14,7 +14,7 @@ from ..contract.formats import Layout
 from ..contract.schedule import SCORE_TILE
 from ..ops import Problem, ScoreCall, TopkCall
 from . import fp8
-from .launch import launchable, padded
+from .launch import launchable, padded, strided
 from .quantise import quantise_queries
 from .settings import Settings
 from .visibility import SLOT_FAULT, facts_of, locate, on_branch, raise_fault, scored_length
@@ -53,12 +53,10 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
     scratch = torch.empty(schedule.scratch, dtype=torch.float32, device=call.out.device)
     for pass_index in range(call.passes):
         _score[(settings.units * tiling.occupancy,)](
-            queries,
-            *queries.stride()[:2],
+            strided(queries, 2),
             weights,
             *weights.stride(),
-            index,
-            *index.stride()[:2],
+            strided(index, 2),
             scratch,
             facts_of(tokens, cache.num_slots),
             tokens.group_sizes,
@@ -95,17 +93,13 @@ def _key_bytes(settings: Settings, layout: Layout, dim: int) -> int:
     return padded(dim, 32) * (1 if _is_native(settings, layout) else 2)
 
 
-@launchable("queries", "token_stride", "head_stride", "index", "page_stride", "row_stride", "scratch")
+@launchable("scratch")
 def _score(
-    queries: tl.tensor,
-    token_stride: tl.int64,
-    head_stride: tl.int64,
+    queries: tl.tuple,
     weights: tl.tensor,
     weight_token_stride: tl.int64,
     weight_head_stride: tl.int64,
-    index: tl.tensor,
-    page_stride: tl.int64,
-    row_stride: tl.int64,
+    index: tl.tuple,
     scratch: tl.tensor,
     facts: tl.tuple,
     group_sizes: tl.tensor,
@@ -151,7 +145,7 @@ def _score(
         owner, head = (leader + columns // HEADS).to(tl.int64), (columns % HEADS).to(tl.int64)
         real = (columns // HEADS < size) & (head < heads)
         weight = tl.load(weights + owner * weight_token_stride + head * weight_head_stride, real, 0.0).to(tl.float32)
-        starts = queries + owner * token_stride + head * head_stride
+        starts = queries[0] + owner * queries[1] + head * queries[2]
         query = tl.load(starts[None, :] + dims[:, None], real[None, :] & (dims < DIM)[:, None], 0)
         query = _operand(query, FORMAT, FNUZ, NATIVE)
 
@@ -160,9 +154,9 @@ def _score(
             position = first + tl.arange(0, KEYS)
             stored, page, offset = _find_keys(facts, row, first, reach, CACHE_PAGE, KEYS)
             lost |= (position < reach) & ~stored
-            pages = index + page.to(tl.int64) * page_stride
+            pages = index[0] + page.to(tl.int64) * index[1]
             if FORMAT == "plain":
-                places = (offset.to(tl.int64) * row_stride)[:, None] + dims[None, :]
+                places = (offset.to(tl.int64) * index[2])[:, None] + dims[None, :]
             else:
                 places = fp8.key_bytes(offset, dims, DIM, FORMAT == "fp8_preshuffled")
             keys = tl.load(pages[:, None] + places, (dims < DIM)[None, :], 0)

@@ -7,7 +7,7 @@ import triton.language as tl
 from ..contract.formats import SCALE_TILE
 from ..ops import StoreCall
 from . import fp8
-from .launch import blocks, launchable, padded
+from .launch import blocks, launchable, padded, strided
 from .settings import Settings
 from .visibility import SLOT_FAULT, is_live, raise_fault
 
@@ -16,8 +16,6 @@ _SCALE_TILE = tl.constexpr(SCALE_TILE)
 
 def store(settings: Settings, call: StoreCall) -> None:
     cache, layout, config = call.cache, call.cache.layout, call.cache.config
-    latent = None if call.nope is None else cache.latent_pages
-    index = None if call.index_k is None else cache.index_pages
     _store[(blocks(call.limit, settings.store_tokens), 2)](
         call.tokens.slots,
         call.tokens.rows,
@@ -25,16 +23,9 @@ def store(settings: Settings, call: StoreCall) -> None:
         call.limit,
         cache.num_slots,
         cache.page_size,
-        call.nope,
-        0 if call.nope is None else call.nope.stride(0),
-        call.rope,
-        0 if call.rope is None else call.rope.stride(0),
-        call.index_k,
-        0 if call.index_k is None else call.index_k.stride(0),
-        latent,
-        *((0, 0) if latent is None else latent.stride()[:2]),
-        index,
-        *((0, 0) if index is None else index.stride()[:2]),
+        *(strided(rows, 1) for rows in (call.nope, call.rope, call.index_k)),
+        strided(None if call.nope is None else cache.latent_pages, 2),
+        strided(None if call.index_k is None else cache.index_pages, 2),
         LATENT_FORMAT=layout.latent_format,
         LATENT_DIM=config.latent_dim,
         LATENT_WIDTH=padded(config.latent_dim),
@@ -50,10 +41,7 @@ def store(settings: Settings, call: StoreCall) -> None:
     )
 
 
-@launchable(
-    *("nope", "nope_stride", "rope", "rope_stride", "keys", "key_stride"),
-    *("latent", "latent_page_stride", "latent_row_stride", "index", "index_page_stride", "index_row_stride"),
-)
+@launchable()
 def _store(
     slots: tl.tensor,
     table_rows: tl.tensor,
@@ -61,18 +49,11 @@ def _store(
     limit: tl.int32,
     cache_slots: tl.int32,
     page_size: tl.int32,
-    nope: tl.tensor,
-    nope_stride: tl.int64,
-    rope: tl.tensor,
-    rope_stride: tl.int64,
-    keys: tl.tensor,
-    key_stride: tl.int64,
-    latent: tl.tensor,
-    latent_page_stride: tl.int64,
-    latent_row_stride: tl.int64,
-    index: tl.tensor,
-    index_page_stride: tl.int64,
-    index_row_stride: tl.int64,
+    nope: tl.tuple,
+    rope: tl.tuple,
+    keys: tl.tuple,
+    latent: tl.tuple,
+    index: tl.tuple,
     LATENT_FORMAT: tl.constexpr,
     LATENT_DIM: tl.constexpr,
     LATENT_WIDTH: tl.constexpr,
@@ -92,10 +73,10 @@ def _store(
     page, offset = (slot // page_size).to(tl.int64), slot % page_size
     if tl.program_id(1) == 0:
         if latent is not None:
-            row = latent + page * latent_page_stride + offset.to(tl.int64) * latent_row_stride
-            values = _read(nope + token * nope_stride, given, LATENT_DIM, LATENT_WIDTH)
+            row = latent[0] + page * latent[1] + offset.to(tl.int64) * latent[2]
+            values = _read(nope, token, given, LATENT_DIM, LATENT_WIDTH)
             if ROPE_DIM > 0:
-                rotary = _read(rope + token * rope_stride, given, ROPE_DIM, ROPE_WIDTH)
+                rotary = _read(rope, token, given, ROPE_DIM, ROPE_WIDTH)
             if LATENT_FORMAT == "fp8":
                 TILES: tl.constexpr = LATENT_DIM // _SCALE_TILE
                 tiled = tl.reshape(values.to(tl.float32), (TOKENS, LATENT_WIDTH // _SCALE_TILE, _SCALE_TILE))
@@ -111,10 +92,10 @@ def _store(
         outside = slot >= cache_slots
         raise_fault(faults, SLOT_FAULT, outside, tl.load(table_rows + token, outside, 0))
     elif index is not None:
-        key = _read(keys + token * key_stride, given, INDEX_DIM, INDEX_WIDTH)
-        base = index + page * index_page_stride
+        key = _read(keys, token, given, INDEX_DIM, INDEX_WIDTH)
+        base = index[0] + page * index[1]
         if INDEX_FORMAT == "plain":
-            _write(base + offset.to(tl.int64) * index_row_stride, key, live, INDEX_DIM)
+            _write(base + offset.to(tl.int64) * index[2], key, live, INDEX_DIM)
         else:
             key_codes, key_scales = fp8.quantise_index(key, HADAMARD, FNUZ)
             dims = tl.arange(0, INDEX_WIDTH)
@@ -124,9 +105,9 @@ def _store(
 
 
 @triton.jit
-def _read(rows: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _read(rows: tl.tuple, token: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     dims = tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows[:, None] + dims, wanted[:, None] & (dims < DIM), 0.0)
+    return tl.load(rows[0] + token[:, None] * rows[1] + dims, wanted[:, None] & (dims < DIM), 0.0)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..cache import Cache
 from ..devices.target import current
+from ..inputs.overlaps import share_storage
 from ..ops import Relaunch, address
 from ..plan import Plan
 from .validation import Layer, Rows, Setting
@@ -34,7 +35,7 @@ class PreparedCalls:
     def clear(self) -> None:
         self._repeats.clear()
 
-    def run(self, kind: "type[Store | Select | Attend | WholeLayer]", plan: Plan, cache: Cache, *arguments: Any) -> Any:
+    def run(self, kind: "Kind", plan: Plan, cache: Cache, *arguments: Any) -> Any:
         with current(self._setting.device):
             if self._repeats and (repeat := self._repeats.get(_signature(kind, plan, cache, arguments))):
                 return repeat(plan, cache, *arguments)
@@ -47,6 +48,8 @@ class PreparedCalls:
 
 
 class Store:
+    OUT = 0  # where `out` is among the arguments, from the end
+
     def __init__(self, layer: Layer, latent: Rows | None, index_k: Tensor | None) -> None:
         self.call = call = layer.store(latent, index_k)
         rows = call.index_k if call.nope is None else call.nope
@@ -68,6 +71,8 @@ class Store:
 
 
 class Select:
+    OUT = -1
+
     def __init__(self, layer: Layer, index_q: Tensor, index_weights: Tensor, out: Tensor | None) -> None:
         self.call, self.out = layer.score(index_q, index_weights, out), out
         self.score = layer.kernel("score", index_q.dtype)
@@ -96,6 +101,8 @@ class Select:
 
 
 class Attend:
+    OUT = -2
+
     def __init__(
         self, layer: Layer, q: Rows, picks: Tensor, sink: Tensor | None, out: Tensor | None, lse: bool
     ) -> None:
@@ -131,6 +138,8 @@ class Attend:
 
 
 class WholeLayer:
+    OUT = -2
+
     def __init__(self, layer: Layer, *arguments: Any) -> None:
         q, latent, index_q, index_k, index_weights, *options = arguments
         self.store, self.select = Store(layer, latent, index_k), Select(layer, index_q, index_weights, None)
@@ -149,29 +158,37 @@ class WholeLayer:
         return result, repeat
 
 
-def _signature(kind: type, plan: Plan, cache: Cache, arguments: tuple[Any, ...]) -> object:
+Kind = type[Store | Select | Attend | WholeLayer]
+
+
+def _signature(kind: Kind, plan: Plan, cache: Cache, arguments: tuple[Any, ...]) -> object:
     try:
         plan._check_table_unmoved()
         cache._check_unmoved()
         facts = [kind, plan._signature, plan._batch.num_tokens, cache._signature]
-        # Whether tensors overlap follows from their distances, where they share a storage.
-        starts = {plan._table.untyped_storage(): (0, plan._table_address), **cache._storages}
-        for argument in arguments:
-            if argument is None or type(argument) is bool:
-                facts.append(argument)
-                continue
-            is_pair = type(argument) in (tuple, list)
-            facts.append(len(argument) if is_pair else "whole")
-            for tensor in argument if is_pair else (argument,):
-                if tensor is None:
-                    facts.append(None)
-                    continue
-                start = tensor.data_ptr()
-                first, origin = starts.setdefault(tensor.untyped_storage(), (len(facts), start))
-                facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, start % 16, first, start - origin
+        facts += [_facts(argument, cache) for argument in arguments]
+        if kind.OUT and (out := arguments[kind.OUT]) is not None:
+            facts.append(_distances((plan._table, cache.latent_pages, cache.index_pages, *arguments), out))
         return tuple(facts)
     except (AttributeError, RuntimeError, TypeError):
         return None  # preparing names the bad argument
+
+
+def _facts(value: Any, cache: Cache) -> object:
+    if value is None or type(value) is bool:
+        return value
+    if type(value) in (tuple, list):
+        return tuple([_facts(each, cache) for each in value])
+    start, (first, stop, second, end) = value.data_ptr(), cache._spans
+    inside = (first <= start < stop or second <= start < end) and _distances((cache.latent, cache.index), value)
+    return value.shape, value.stride(), value.dtype, value.device, start % 16, inside
+
+
+def _distances(value: Any, other: Tensor) -> object:
+    """Whether a tensor overlaps the other follows from their distance, where they share a storage."""
+    if type(value) in (tuple, list):
+        return tuple([_distances(each, other) for each in value])
+    return value.data_ptr() - other.data_ptr() if isinstance(value, Tensor) and share_storage(value, other) else None
 
 
 def _row_bytes(nope: Tensor | None) -> int:

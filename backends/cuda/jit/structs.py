@@ -1,5 +1,6 @@
 """A kernel's parameters, declared once. The C struct is generated from the declaration, and filled by name."""
 
+import functools
 import operator
 import re
 import struct
@@ -43,13 +44,17 @@ class Struct:
 
     def packer(self, *varying: str, **fixed: Any) -> Callable[..., bytes]:
         """A function of the `varying` fields, in that order, which is quick enough to call for each launch."""
-        given, values, pack = (*varying, *fixed), tuple(fixed.values()), self._packed.pack
-        if sorted(given) != sorted(self.names):
-            raise TypeError(f"{self.name}: expected the fields {self.names}, got {given}")
-        in_order = operator.itemgetter(*map(given.index, self.names))
+        in_order, values, pack = self._order(*varying, *fixed), tuple(fixed.values()), self._packed.pack
         return lambda *now: pack(*in_order(now + values))
 
+    @functools.cache  # noqa: B019 - structs last as long as the process
+    def _order(self, *given: str) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        if sorted(given) != sorted(self.names):
+            raise TypeError(f"{self.name}: expected the fields {self.names}, got {given}")
+        return operator.itemgetter(*map(given.index, self.names))
 
-def strides(tensor: Tensor | None, *names: str) -> dict[str, int]:
+
+def strides(tensor: Tensor | None, first: str, second: str | None = None) -> dict[str, int]:
     """A tensor's leading strides, as members of these names."""
-    return dict.fromkeys(names, 0) if tensor is None else dict(zip(names, tensor.stride(), strict=False))
+    steps = (0, 0) if tensor is None else tensor.stride()
+    return {first: steps[0], second: steps[1]} if second else {first: steps[0]}
