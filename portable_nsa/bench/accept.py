@@ -14,6 +14,7 @@ from ..reference.compare import Mismatch
 from ..runtime import dispatch
 from ..speculation import Accepted, accept
 from .peers import first_line, load
+from .report import Row
 from .timing import time_us
 
 VOCABULARY, NODES, REQUESTS = 154_880, 4, (1, 32, 128)
@@ -21,8 +22,6 @@ CPU_VOCABULARY, CPU_REQUESTS = 1024, (2,)
 DRAFT_PROBABILITY = 0.7
 CDF_TOLERANCE = 1e-5  # fp32 sums, and the one token by which they can move a top-p cut-off in a flat distribution
 _COLUMNS = "{:<24}{:>9}{:>12}{:>11}{:>9}{:>10}  {}"
-
-Row = dict[str, Any]
 
 
 class Mode(NamedTuple):
@@ -117,8 +116,17 @@ def _fastest_peer(step: AcceptWorkload, mode: Mode, flashinfer: ModuleType | Non
             "torch.softmax": functools.partial(torch.softmax, dim=-1),
             "FlashInfer's softmax": flashinfer.sampling.softmax,
         }
+        sampling, drafts = flashinfer.sampling, step.drafts[:, 1:].contiguous()
+
+        def chain(softmax: Callable[[Tensor], Tensor]) -> Any:
+            probs = softmax(step.logits.flatten(0, 1))
+            if mode.top_p is not None:
+                probs = sampling.top_p_renorm_probs(probs, mode.top_p)
+            probs = probs.view_as(step.logits)
+            return sampling.chain_speculative_sampling(step.draft_probs, drafts, probs, seed=1, offset=0)[0]
+
         for name, softmax in softmaxes.items():
-            run = functools.partial(_chain, flashinfer, softmax, step, step.drafts[:, 1:].contiguous(), mode.top_p)
+            run = functools.partial(chain, softmax)
             try:
                 _check_chain(run(), step, mode)
                 times[f"{name} + FlashInfer's chain sampler"] = time_us([run], step.logits.device)
@@ -126,20 +134,6 @@ def _fastest_peer(step: AcceptWorkload, mode: Mode, flashinfer: ModuleType | Non
                 failures[name] = first_line(error)
     fastest = min(times, key=times.__getitem__, default=None)
     return {"peer": fastest, "peer_us": None if fastest is None else times[fastest], "failures": failures}
-
-
-def _chain(
-    flashinfer: ModuleType,
-    softmax: Callable[[Tensor], Tensor],
-    step: AcceptWorkload,
-    drafts: Tensor,
-    top_p: float | None,
-) -> Any:
-    probs = softmax(step.logits.flatten(0, 1))
-    if top_p is not None:
-        probs = flashinfer.sampling.top_p_renorm_probs(probs, top_p)
-    sample = flashinfer.sampling.chain_speculative_sampling
-    return sample(step.draft_probs, drafts, probs.view_as(step.logits), seed=1, offset=0)[0]
 
 
 def _check_chain(tokens: Tensor, step: AcceptWorkload, mode: Mode) -> None:

@@ -34,7 +34,10 @@ def _draw(results: dict[str, Any]) -> Figure:
     for number, name in enumerate(kernels):
         _draw_bars(axes, rows, name, number, len(kernels), bool(compared))
     if compared:
-        _draw_limits(axes, rows)
+        axes.axvline(1, color="black", linewidth=1, label="peers")
+        floors = {p: row["peers"]["us"]["total"] / row["floor_us"] for p, row in enumerate(rows) if row["floor_us"]}
+        if floors:
+            axes.plot(list(floors.values()), list(floors), "|", color="grey", markersize=14, zorder=3, label="floor")
     axes.set_yticks(
         range(len(rows)), [printable(f"{row['name']}: {row['title']}, {report.label(row)}") for row in rows]
     )
@@ -59,10 +62,3 @@ def _draw_bars(axes: Axes, rows: list[report.Row], name: str, number: int, count
         axes.barh(middle, value, height, color=_SLOWER if compared and value < 1 else colour)
         text = f"{value:.2f}x, {time:.0f} us" if compared else f"{time:.0f} us"
         axes.text(1.01, middle, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
-
-
-def _draw_limits(axes: Axes, rows: list[report.Row]) -> None:
-    axes.axvline(1, color="black", linewidth=1, label="peers")
-    floors = {p: row["peers"]["us"]["total"] / row["floor_us"] for p, row in enumerate(rows) if row["floor_us"]}
-    if floors:
-        axes.plot(list(floors.values()), list(floors), "|", color="grey", markersize=14, zorder=3, label="floor")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,16 +38,8 @@ class SharedCaches:
             self._index = self._fill_index(config)
         if latent_format not in self._latents:
             self._latents[latent_format] = self._fill_latent(config, latent_format)
-        latent = self._latents[latent_format]
-        return Cache.wrap(
-            config,
-            latent,
-            self._index,
-            page_size=PAGE_SIZE,
-            latent_format=latent_format,
-            index_format="fp8",
-            hadamard=True,
-        )
+        layout: dict[str, Any] = {"page_size": PAGE_SIZE, "latent_format": latent_format, "index_format": "fp8"}
+        return Cache.wrap(config, self._latents[latent_format], self._index, hadamard=True, **layout)
 
     def _fill_index(self, config: Config) -> Tensor:
         """Keys never repeat, since ties would change top-k's work. Gaussian rows need no rotation."""

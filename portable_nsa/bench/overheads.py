@@ -91,14 +91,10 @@ def _time_first_call(device: torch.device, kernels: dispatch.Choice) -> float:
     return seconds
 
 
-def _main() -> None:
+if __name__ == "__main__":
     device = torch.device(sys.argv[1])
     try:
         with current(device):
             print(_time_first_call(device, json.loads(sys.argv[2])))
     except (UnsupportedError, Mismatch) as error:
         sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    _main()

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..reference import formats
 from ..reference.compare import SCORE_TOLERANCE
 from .data import Sample, WorkloadData
-from .timing import Call, time_us
+from .timing import time_us
 from .workloads import PAGE_SIZE
 
 MODULES = {
@@ -72,8 +72,7 @@ class Peers:
                 topk(copy, score(copy))
         attend = self._fastest("attend", self._attenders(), self._time_attend) if topk or self.selected else None
         if score and topk and attend:
-            layer = functools.partial(_layer, score, topk, attend)
-            total = self._time([functools.partial(layer, copy) for copy in copies]) + allowance_us
+            total = self._time(lambda copy: (topk(copy, score(copy)), attend(copy))) + allowance_us
         best = {stage: min(times, key=times.__getitem__, default=None) for stage, times in self.times.items()}
         times = {stage: name and self.times[stage][name] for stage, name in best.items()}
         return {
@@ -93,8 +92,8 @@ class Peers:
                 self.failures[f"{stage} {name}"] = first_line(error)
         return runs[min(times, key=times.__getitem__)] if times else None
 
-    def _time(self, calls: list[Call]) -> float:
-        return time_us(calls, self.data.device)
+    def _time(self, run: Stage) -> float:
+        return time_us([functools.partial(run, copy) for copy in range(self.data.copies)], self.data.device)
 
     def _time_score(self, score: Stage) -> float:
         def error(sample: Sample) -> float:
@@ -102,7 +101,7 @@ class Peers:
             return float((row - sample.scores).abs().max() / sample.scores.abs().max())
 
         self.data.check("scores", error, SCORE_TOLERANCE)
-        return self._time([functools.partial(score, copy) for copy in range(self.data.copies)])
+        return self._time(score)
 
     def _time_topk(self, score: Stage, topk: Stage) -> float:
         kept, self.picks = self.picks, [torch.full_like(picks, -2) for picks in self.picks]
@@ -110,14 +109,14 @@ class Peers:
             for copy in range(self.data.copies):
                 topk(copy, score(copy))
             self.data.check_picks(self.picks, as_slots=not self.gathered)
-            return self._time([functools.partial(topk, 0, score(0))] * self.data.copies)
+            return time_us([functools.partial(topk, 0, score(0))] * self.data.copies, self.data.device)
         finally:
             self.picks = kept
 
     def _time_attend(self, attend: Stage) -> float:
         copies = range(self.data.copies)
         self.data.check_outputs(self.picks, [attend(copy) for copy in copies], as_slots=not self.gathered)
-        return self._time([functools.partial(attend, copy) for copy in copies])
+        return self._time(attend)
 
     def _scorers(self) -> Candidates:
         if "deepgemm" not in self.modules:
@@ -214,11 +213,6 @@ class Peers:
             return latent.flatten(0, 1).unsqueeze(1)
         positions = torch.arange(data.workload.contexts[0], device=data.device)
         return formats.read_latent(data.cache, data.slots_of(0, positions)).bfloat16().unsqueeze(1)
-
-
-def _layer(score: Stage, topk: Stage, attend: Stage, copy: int) -> None:
-    topk(copy, score(copy))
-    attend(copy)
 
 
 def _on_hopper(function: Stage, **options: Any) -> Stage:

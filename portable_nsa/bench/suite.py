@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +15,15 @@ from .peers import Peers
 from .stages import Stages
 from .workloads import Workload
 
+_Choices = Mapping[str, dispatch.Choice]
+_Modules = Mapping[str, ModuleType]
+
 
 def measure(
     workloads: Sequence[Workload],
     device: torch.device,
-    kernels: Mapping[str, dispatch.Choice],
-    peers: Mapping[str, ModuleType],
+    kernels: _Choices,
+    peers: _Modules,
     limits: floor.Ceilings | None,
     compared: Collection[str] | None = None,
 ) -> Iterator[report.Row]:
@@ -41,12 +43,7 @@ def measure(
             torch.cuda.empty_cache()  # each graph had a memory pool of its own
 
 
-def _row(
-    data: WorkloadData,
-    kernels: Mapping[str, dispatch.Choice],
-    peers: Mapping[str, ModuleType],
-    limits: floor.Ceilings | None,
-) -> report.Row:
+def _row(data: WorkloadData, kernels: _Choices, peers: _Modules, limits: floor.Ceilings | None) -> report.Row:
     results, picks = {}, None
     for name, choice in kernels.items():
         try:
@@ -66,9 +63,7 @@ def _row(
     return row
 
 
-def _peers(
-    data: WorkloadData, peers: Mapping[str, ModuleType], picks: list[Tensor] | None, limits: floor.Ceilings
-) -> dict[str, Any]:
+def _peers(data: WorkloadData, peers: _Modules, picks: list[Tensor] | None, limits: floor.Ceilings) -> report.Row:
     """DeepGEMM scores drafts in pairs, so an odd number of them may be served faster with one more, as padding."""
     workload, allowance = data.workload, floor.allowance_us(data, limits)
     result = Peers(data, peers, picks).measure(allowance)

@@ -1,6 +1,5 @@
 """The figures that compare rows of a report with each other."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +13,18 @@ def lines(results: dict[str, Any]) -> Iterator[str]:
         measured = {row["name"]: row for row in rows if total_us(row["results"].get(kernels))}
         for span, mean in mean_speedups(rows, kernels).items():
             yield f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)"
-        for line in itertools.chain(_wide_tables(measured, kernels), _growth(measured, kernels)):
-            yield f"{kernels}, {line}"
+        for kind in ("decode", "verify", "prefill"):
+            if (wide := measured.get(f"wide-{kind}")) and (narrow := measured.get(f"narrow-{kind}")):
+                ratio = _ratio(wide, narrow, kernels)
+                yield f"{kernels}, {kind} in a table of 2^20 positions: {ratio:.2f} times the narrow table's"
+        yield from (f"{kernels}, {line}" for line in _growth(measured, kernels))
     yield from _worst_choice(rows)
     for kernels, result in results["launches"].items():
-        yield from _launches(kernels, result)
+        if "error" in result:
+            yield f"{kernels}, launches: FAILED: {result['error']}"
+            continue
+        for name, counts in result.items():
+            yield f"{kernels}, launches in row {name}: {', '.join(f'{call} {count}' for call, count in counts.items())}"
     for kernels, result in results["cold"].items():
         outcome = f"FAILED: {result['error']}" if "error" in result else f"{result['seconds']:.1f} s"
         yield f"{kernels}, first plan and layer with empty compiler caches: {outcome}"
@@ -26,12 +32,6 @@ def lines(results: dict[str, Any]) -> Iterator[str]:
 
 def _ratio(row: Row, base: Row, kernels: str) -> float:
     return float(row["results"][kernels]["us"]["total"] / base["results"][kernels]["us"]["total"])
-
-
-def _wide_tables(rows: dict[str, Row], kernels: str) -> Iterator[str]:
-    for kind in ("decode", "verify", "prefill"):
-        if (wide := rows.get(f"wide-{kind}")) and (narrow := rows.get(f"narrow-{kind}")):
-            yield f"{kind} in a table of 2^20 positions: {_ratio(wide, narrow, kernels):.2f} times the narrow table's"
 
 
 def _growth(rows: dict[str, Row], kernels: str) -> Iterator[str]:
@@ -59,11 +59,3 @@ def _worst_choice(rows: list[Row]) -> Iterator[str]:
         ratio, stage, name = max(ratios)
         where = f" ({stage} of row {name})" if ratio > 1 else ""
         yield f"auto takes at most {ratio:.2f} times as long as a stage's fastest provider{where}"
-
-
-def _launches(kernels: str, result: dict[str, Any]) -> Iterator[str]:
-    if "error" in result:
-        yield f"{kernels}, launches: FAILED: {result['error']}"
-        return
-    for name, counts in result.items():
-        yield f"{kernels}, launches in row {name}: {', '.join(f'{call} {count}' for call, count in counts.items())}"

@@ -58,12 +58,8 @@ def run(args: argparse.Namespace) -> int:
 def _finish(results: dict[str, Any], unshown: list[str], args: argparse.Namespace) -> int:
     """The files come before the last lines, whose reader may have left."""
     lines, failed = [*unshown, *_ending(results)], _has_failures(results)
-    troubles = files.write_each(
-        [
-            (args.json, lambda: (json.dumps(results, indent=1) + "\n").encode()),
-            (args.chart, lambda: _chart(results, args.chart)),
-        ]
-    )
+    as_json = args.json, lambda: (json.dumps(results, indent=1) + "\n").encode()
+    troubles = files.write_each([as_json, (args.chart, lambda: _chart(results, args.chart))])
     for line in lines:
         print(line)
     console.complain(common.PROGRAM, *troubles)
@@ -121,17 +117,14 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             "launches": overheads.launches,
         }
         for name in _OTHER_ROWS:
-            asked = kernels if name in names else {}
-            results[name] = {label: _outcome(measures[name], device, choice) for label, choice in asked.items()}
+            results[name] = {}
+            for label, choice in kernels.items() if name in names else ():
+                try:
+                    results[name][label] = measures[name](device, choice)
+                except Exception as error:  # the rows that were measured before must still be written
+                    results[name][label] = report.failure(error)
     results["mean_speedups"] = {name: report.mean_speedups(results["rows"], name) for name in kernels}
     return results
-
-
-def _outcome(measure: _Measure, device: torch.device, choice: dispatch.Choice) -> dict[str, Any]:
-    try:
-        return measure(device, choice)
-    except Exception as error:  # the rows that were measured before must still be written
-        return report.failure(error)
 
 
 def _heading(results: dict[str, Any], with_columns: bool) -> Iterator[str]:

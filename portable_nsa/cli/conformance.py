@@ -10,6 +10,7 @@ import sys
 import textwrap
 import time
 from collections import Counter
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -61,9 +62,8 @@ def run(args: argparse.Namespace) -> int:
     device, runner = _prepare(args)
     names, required = _providers(args.kernels, device)
     environment = common.environment(device)
-    report = Report(
-        _evidence(names, device), environment, provenance.commit(), provenance.now(), 0, args.level, args.pattern
-    )
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    report = Report(_evidence(names, device), environment, provenance.commit(), started, 0, args.level, args.pattern)
     print(common.headline(environment))
     print(f"cases: {len(cases)}; kernels: {', '.join(names)}; evidence: {report.evidence}")
     # Providers share kernels, so one worker takes a case for all of them and compiles those kernels once.
@@ -71,12 +71,9 @@ def run(args: argparse.Namespace) -> int:
     report.results.sort(key=lambda result: names.index(result.kernels))
     imported = provenance.versions(runner.modules)
     report.environment = environment | {"driver": provenance.driver() if device.type == "cuda" else None} | imported
-    troubles = files.write_each(
-        [
-            (_destination(args.json, report), lambda: report.to_json().encode()),
-            (_destination(args.junit, report), lambda: report.to_junit().encode()),
-        ]
-    )
+    as_json = _destination(args.json, report), lambda: report.to_json().encode()
+    as_junit = _destination(args.junit, report), lambda: report.to_junit().encode()
+    troubles = files.write_each([as_json, as_junit])
     print(_summary(report, names))
     return _exit_status(report, required, troubles)
 

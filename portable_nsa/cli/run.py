@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
     done, mismatch = [], None
     with current(device), torch.no_grad():
         attn = SparseAttention(config, device=device, kernels=kernels)
-        server = Server(attn, *_allocate(config, limits, job, device), prompts, limits, kernels, args.tbo)
+        cache, table = _allocate(config, limits, job, device)
+        server = Server(attn, cache, table, prompts, torch.tensor(limits, device=device), kernels, args.tbo)
         say(f"{common.headline(environment)}\n{_describe_job(config, job)}\n")
         chunk_size = 8192 if device.type == "cuda" else 1024
         try:
@@ -69,7 +70,9 @@ def run(args: argparse.Namespace) -> int:
                 say(_describe_phase(phase))
         except Mismatch as error:
             mismatch = str(error)
-    say(f"\nFAILED: {mismatch}" if mismatch else f"\nPASSED: {_describe_end(job)}")
+    ending = f"{job['requests']} requests finished, {job['stopped_by_context']} at the context limit"
+    allowed = f"Allowed errors: select {SCORE_TOLERANCE:.0e}, attend {ATTENTION_TOLERANCE:.0e}"
+    say(f"\nFAILED: {mismatch}" if mismatch else f"\nPASSED: {ending}. {allowed}")
     if args.json:
         print(json.dumps({**report, "phases": done, "passed": not mismatch, "mismatch": mismatch}, indent=1))
     return 1 if mismatch else 0
@@ -115,24 +118,20 @@ def _allocate(config: Config, limits: list[int], job: dict[str, Any], device: to
     widths = [table_width(limit, num_draft_tokens=job["drafts"], page_size=_PAGE_SIZE) for limit in limits]
     formats = {"latent_format": job["latent_format"], "index_format": job["index_format"]}
     page_bytes = sum(field.nbytes for field in Cache.allocate(config, 1, device="cpu", **formats)._fields())
-    needed, memory = sum(widths) * page_bytes, _memory_bytes(device)
-    if needed > memory:
+    if device.type == "cuda":
+        memory = torch.cuda.mem_get_info(device)[0]
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if (needed := sum(widths) * page_bytes) > memory:
         raise InputError(
             f"--requests, --context: the cache needs {needed / 2**30:.1f} GiB, but {device} has {memory / 2**30:.1f}"
         )
     pages = torch.randperm(sum(widths), dtype=torch.int32, generator=torch.Generator().manual_seed(2))
-    table = torch.full(
-        (len(limits), table_width(job["context"], num_draft_tokens=job["drafts"])), -1, dtype=torch.int32
-    )
+    width = table_width(job["context"], num_draft_tokens=job["drafts"])
+    table = torch.full((len(limits), width), -1, dtype=torch.int32)
     for row, own in zip(table, pages.split(widths), strict=True):
         row[: len(own)] = own
     return Cache.allocate(config, sum(widths), page_size=_PAGE_SIZE, device=device, **formats), table.to(device)
-
-
-def _memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _describe_job(config: Config, job: dict[str, Any]) -> str:
@@ -158,11 +157,4 @@ def _describe_phase(phase: phases.Phase) -> str:
         f"  error    select {phase['select_error']:.1e}, attend {phase['attend_error']:.1e} "
         f"(worst of {phase['checked_tokens']} tokens)\n"
         f"  kernels  {'; '.join(f'{name}: ' + ', '.join(operations) for name, operations in providers.items())}"
-    )
-
-
-def _describe_end(job: dict[str, Any]) -> str:
-    return (
-        f"{job['requests']} requests finished, {job['stopped_by_context']} at the context limit. "
-        f"Allowed errors: select {SCORE_TOLERANCE:.0e}, attend {ATTENTION_TOLERANCE:.0e}"
     )

@@ -41,23 +41,17 @@ class Group:
     cases: list[Case] = dataclasses.field(default_factory=list)
 
     def add(
-        self,
-        name: str,
-        check: Callable[..., None],
-        *arguments: Any,
-        operations: tuple[str, ...] | None = None,
-        size: Size = Size.SMALL,
-        graph: bool = False,
+        self, name: str, check: Callable[..., None], *arguments: Any, operations: tuple[str, ...] = (), **traits: Any
     ) -> None:
-        """Adds the case `check(subject, *arguments)`."""
+        """Adds the case `check(subject, *arguments)`. `traits` are a Case's `size` and `graph`."""
         tested = operations or self.operations
-        self.cases.append(Case(f"{self.name}/{name}", tested, lambda subject: check(subject, *arguments), size, graph))
+        self.cases.append(Case(f"{self.name}/{name}", tested, lambda subject: check(subject, *arguments), **traits))
 
-    def case(self, *operations: str, size: Size = Size.SMALL, graph: bool = False) -> Callable[[_Check], _Check]:
+    def case(self, *operations: str, **traits: Any) -> Callable[[_Check], _Check]:
         """Adds a function as a case of the same name."""
 
         def add(check: _Check) -> _Check:
-            self.add(check.__name__.replace("_", "-"), check, operations=operations, size=size, graph=graph)
+            self.add(check.__name__.replace("_", "-"), check, operations=operations, **traits)
             return check
 
         return add

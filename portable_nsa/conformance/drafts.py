@@ -50,17 +50,14 @@ class Drafts:
         bonus = subject.normal(*likely.shape).cpu() + math.log(vocabulary)
         logits = subject.normal(*shape).cpu().scatter_(2, likely.cpu(), bonus).to(sampling.dtype)
         probs = (logits[:, :-1] + subject.normal(requests, nodes - 1, vocabulary).cpu()).softmax(2)
-        self.verdicts, all_drafts, all_uniforms, trees = [], [], [], []
+        rows = []
         for request in range(requests):
             parents = _turn(sampling.trees or [range(-1, nodes - 1)], request)
             settings = [_turn(values, request) for values in (sampling.temperature, sampling.top_k, sampling.top_p)]
             drafts = [7 % vocabulary, *(self._propose(logits[request, parent]) for parent in parents[1:])]
             own_probs = probs[request].double() if sampling.draft_probs else None
-            verdict, uniforms = self._walk(drafts, parents, logits[request], own_probs, settings)
-            self.verdicts.append(verdict)
-            all_drafts.append(drafts)
-            all_uniforms.append(uniforms)
-            trees.append(list(parents))
+            rows.append((drafts, list(parents), *self._walk(drafts, parents, logits[request], own_probs, settings)))
+        all_drafts, trees, self.verdicts, all_uniforms = zip(*rows, strict=True)
         self.arguments: dict[str, Any] = {
             "draft_tokens": subject.tensor(all_drafts, sampling.token_dtype),
             "target_logits": logits.to(subject.device),

@@ -1,9 +1,7 @@
 """Runs one case on the kernels under test."""
 
-import contextlib
 import traceback
 import zlib
-from collections.abc import Iterator
 
 import torch
 
@@ -37,21 +35,16 @@ def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: boo
         subject = Subject(device, choices, torch.Generator(device).manual_seed(seed), case.graph)
         # A NaN score is never picked, so stale scores must be attractive to be noticed.
         guards = Guards(device, HUGE_BYTE if set(case.operations) <= set(SELECT) else NAN_BYTE, fenced)
-        with guards, _only_objections():
-            case.check(subject)
+        try:
+            with guards:
+                case.check(subject)
+        except UnsupportedError as error:
+            *_, (origin, _) = traceback.walk_tb(error.__traceback__)
+            if origin.f_globals is vars(dispatch):
+                raise
+            # A kernel that takes a call and then gives up, as one that does not compile does, has failed.
+            raise Mismatch(f"the provider had no objection, and then gave up: {error}") from error
         guards.check()
-
-
-@contextlib.contextmanager
-def _only_objections() -> Iterator[None]:
-    """A kernel that takes a call and then gives up, as one that does not compile does, has failed."""
-    try:
-        yield
-    except UnsupportedError as error:
-        *_, (origin, _) = traceback.walk_tb(error.__traceback__)
-        if origin.f_globals is vars(dispatch):
-            raise
-        raise Mismatch(f"the provider had no objection, and then gave up: {error}") from error
 
 
 def _assign(case: Case, device: torch.device, kernels: str) -> dict[str, str]:

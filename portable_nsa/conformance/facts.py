@@ -1,6 +1,5 @@
 """What a step means for each of its tokens, worked out one token at a time."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -12,24 +11,12 @@ from .spec import Step
 _NODES = 64
 
 
-@dataclasses.dataclass(frozen=True)
 class Facts:
     """int64 tensors with an entry for each token. Padding has the slot -1, and sees nothing."""
 
-    table: Tensor
-    page_size: int
-    cache_slots: int
-    rows: Tensor
-    prefixes: Tensor
-    visible: Tensor  # one more than the position at which it is stored
-    positions: Tensor
-    parents: Tensor
-    slots: Tensor
-    lineage: Tensor | None  # bool [tokens, 64]: in a tree, its ancestors and itself
-
-    @classmethod
-    def of(cls, step: Step, count: int, table: Tensor, page_size: int, cache_slots: int) -> "Facts":
+    def __init__(self, step: Step, count: int, table: Tensor, page_size: int, cache_slots: int) -> None:
         """For the first `count` tokens of the step, or for all of them and padding up to `count`."""
+        self._table, self._page_size, self._cache_pages = table, page_size, cache_slots // page_size
         capacity = min(table.shape[1] * page_size, MAX_POSITIONS)
         padding = [0, 0, 0, 0, -1]
         numbers, lineages = [], []
@@ -46,12 +33,11 @@ class Facts:
         numbers = (numbers[:kept] + [padding] * count)[:count]
         lineages = (lineages[:kept] + [[False] * _NODES] * count)[:count]
         columns = torch.tensor(numbers, dtype=torch.int64, device=table.device).view(count, 5).T
-        rows, prefixes, visible, positions, parent_nodes = columns
-        slots = _slots(table, page_size, cache_slots, rows, visible - 1)
+        self.rows, self.prefixes, stops, self.positions, self.parents = columns
+        self.slots = self.locate(self.rows, stops - 1)
+        self.visible = stops * (self.slots >= 0)  # one more than the position at which it is stored
         lineage = torch.tensor(lineages, dtype=torch.bool, device=table.device).view(count, _NODES)
-        tree = None if step.parents is None else lineage
-        visible = visible * (slots >= 0)
-        return cls(table, page_size, cache_slots, rows, prefixes, visible, positions, parent_nodes, slots, tree)
+        self.lineage = None if step.parents is None else lineage  # in a tree, its ancestors and itself
 
     def sees(self, which: slice, positions: Tensor) -> Tensor:
         """bool [tokens, n], for `positions` of shape [n] or [tokens, n]."""
@@ -63,14 +49,10 @@ class Facts:
 
     def locate(self, rows: Tensor, positions: Tensor) -> Tensor:
         """The slots of positions, and -1 for those outside the table or the cache."""
-        return _slots(self.table, self.page_size, self.cache_slots, rows, positions)
-
-
-def _slots(table: Tensor, page_size: int, cache_slots: int, rows: Tensor, positions: Tensor) -> Tensor:
-    columns = positions.long() // page_size
-    pages = table[rows, columns.clamp(0, table.shape[1] - 1)].long()
-    inside = (columns >= 0) & (columns < table.shape[1]) & (pages >= 0) & (pages < cache_slots // page_size)
-    return torch.where(inside, pages * page_size + positions % page_size, -1)
+        columns, width = positions.long() // self._page_size, self._table.shape[1]
+        pages = self._table[rows, columns.clamp(0, width - 1)].long()
+        inside = (columns >= 0) & (columns < width) & (pages >= 0) & (pages < self._cache_pages)
+        return torch.where(inside, pages * self._page_size + positions % self._page_size, -1)
 
 
 def _lineage(parents: Sequence[int], node: int) -> list[int]:

@@ -47,12 +47,8 @@ class Guards(TorchFunctionMode):
 
     def check(self) -> None:
         """Raises if a guard byte has changed."""
-        if not self._buffers:
-            return
-        fences = torch.stack(
-            [torch.cat([buffer[:_GUARD_BYTES], buffer[-_GUARD_BYTES:]]) for buffer, _ in self._buffers]
-        )
-        for which, byte in (fences != _GUARD_BYTE).nonzero()[:1].tolist():
+        fences = [torch.cat([buffer[:_GUARD_BYTES], buffer[-_GUARD_BYTES:]]) for buffer, _ in self._buffers]
+        for which, byte in (torch.stack(fences) != _GUARD_BYTE).nonzero()[:1].tolist() if fences else ():
             before = byte < _GUARD_BYTES
             place = f"{_GUARD_BYTES - byte} bytes before" if before else f"{byte - _GUARD_BYTES} bytes past the end of"
             raise Mismatch(f"stray write {place} {self._buffers[which][1]}")

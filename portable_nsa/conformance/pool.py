@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,15 +39,9 @@ class Pool:
             used = used.view(setup.dtype) if kind == "plain" else used
             tensors.append(used.unflatten(1, (size, -1)) if name == "latent" or kind == "plain" else used)
         self._row_bytes = row
-        self.cache = Cache.wrap(
-            setup.config,
-            *tensors,
-            page_size=size,
-            latent_format=setup.latent or "plain",
-            index_format=setup.index or "plain",
-            hadamard=setup.hadamard,
-            fp8=self.fp8,
-        )
+        formats: dict[str, Any] = {"latent_format": setup.latent or "plain", "index_format": setup.index or "plain"}
+        formats |= {"hadamard": setup.hadamard, "fp8": self.fp8}
+        self.cache = Cache.wrap(setup.config, *tensors, page_size=size, **formats)
 
     def snapshot(self) -> "Pool":
         """A copy of the bytes, to work out on what a kernel should do to the original."""

@@ -28,9 +28,10 @@ class RunnerError(RuntimeError):
 
 def default_jobs(device: torch.device) -> int:
     """On a GPU most of the time goes on compiling, which takes a core for each process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if device.type == "cpu":
-        return min(_cores(), _MOST_JOBS)
-    return max(1, min(_cores(), _MOST_JOBS, torch.cuda.mem_get_info(device)[0] // _BYTES_PER_JOB))
+        return min(cores, _MOST_JOBS)
+    return max(1, min(cores, _MOST_JOBS, torch.cuda.mem_get_info(device)[0] // _BYTES_PER_JOB))
 
 
 @dataclasses.dataclass
@@ -101,7 +102,9 @@ class _Worker:
             reply = self.connection.recv()
         except (EOFError, OSError):
             self.stop(_EXIT_SECONDS)
-            return self._lost(self._ending())
+            code = self._process.exitcode or 0
+            ending = signal.strsignal(-code) if code < 0 else f"the process exited with status {code}"
+            return self._lost(f"crashed: {ending}")
         self.task, self.idle = None, True
         if reply is None:
             return None
@@ -118,16 +121,8 @@ class _Worker:
         self._process.join(_EXIT_SECONDS)
         self.stopped = True
 
-    def _ending(self) -> str:
-        code = self._process.exitcode or 0
-        return f"crashed: {signal.strsignal(-code)}" if code < 0 else f"crashed: the process exited with status {code}"
-
     def _lost(self, cause: str) -> Result:
         self.stop(0)
         if self.task is None:
             raise RunnerError(f"a worker could not start on {self._runner.device}: it {cause}")
         return Result(*self.task, Status.FAILED, cause, round(time.monotonic() - self._since, 3))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -38,9 +38,7 @@ class Scene:
 
     def __init__(self, subject: Subject, setup: Setup, *steps: Step) -> None:
         self.subject, self.setup = subject, setup
-        self.attn = subject.attention(
-            setup.config, batch_invariant=setup.batch_invariant, workspace_bytes=setup.workspace_bytes
-        )
+        self.attn = setup.attention(subject.device, subject.kernels)
         requests = [request for step in steps for request in step.requests()]
         history = [0] * (max((request.row for request in requests), default=0) + 1)
         lengths = history.copy()
@@ -71,7 +69,7 @@ class Scene:
 
     def facts(self, step: Step, count: int | None = None) -> Facts:
         count = step.num_tokens if count is None else count
-        return Facts.of(step, count, self.table, self.page_size, self.cache.num_slots)
+        return Facts(step, count, self.table, self.page_size, self.cache.num_slots)
 
     def inputs(self, step: Step, rows: int | None = None) -> Inputs:
         """Random rows for the step's tokens, and NaN for padding."""
@@ -142,12 +140,12 @@ class Scene:
         self.check_picks(step, inputs, picks)
         self.check_output(step, inputs.q, picks, out)
 
-    def run_layer(self, step: Step, plan: Plan, rows: int | None = None) -> tuple[Tensor, Tensor]:
+    def run_layer(self, step: Step, plan: Plan, rows: int | None = None) -> tuple[Inputs, Tensor, Tensor]:
         """Runs a layer on fresh inputs, and checks the cache, the picks and the output."""
         inputs, before = self.inputs(step, rows), self.pool.snapshot()
         picks, out = self.layer(plan, inputs)
         self.check_layer(step, inputs, before, picks, out)
-        return picks, out
+        return inputs, picks, out
 
     def _allocate(self, lengths: list[int], capacity: int) -> None:
         setup, device, size = self.setup, self.subject.device, self.setup.page_size

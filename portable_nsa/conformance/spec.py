@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ..attention import SparseAttention
 from ..config import Config
+from ..runtime.dispatch import Choice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Setup:
             self.heads, self.index_heads, self.scale, self.topk, self.latent_dim, self.rope_dim, self.index_dim
         )
 
+    def attention(self, device: torch.device, kernels: Choice) -> SparseAttention:
+        options: dict[str, Any] = {"batch_invariant": self.batch_invariant, "workspace_bytes": self.workspace_bytes}
+        return SparseAttention(self.config, device=device, kernels=kernels, **options)
+
 
 class Request(NamedTuple):
     row: int
@@ -73,6 +79,18 @@ class Step:
                 None if self.parents is None else self.parents[number % len(self.parents)],
             )
 
+
+FNUZ = torch.float8_e4m3fnuz
+# The dtypes and the ways of paging that storing, selection and attention must all serve.
+LAYOUTS = {
+    "fp16": Setup(dtype=torch.float16),
+    "fp16-plain": Setup(dtype=torch.float16, latent="plain", index="plain"),
+    "fnuz": Setup(fp8=FNUZ),
+    "slot-table": Setup(slot_table=True),
+    "page-size-7": Setup(page_size=7),
+    "page-stride": Setup(page_gap=272),
+    "page-stride-unaligned": Setup(page_gap=4),
+}
 
 BRANCHES = (-1, 0, 0, 1, 2, 2)
 STAR = (-1, 0, 0, 0, 0, 0)

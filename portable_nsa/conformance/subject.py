@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..attention import SparseAttention
-from ..config import Config
 from ..devices import target
 from ..runtime import providers
 
@@ -25,9 +23,6 @@ class Subject:
     kernels: dict[str, str]
     generator: torch.Generator
     graph: bool
-
-    def attention(self, config: Config, **options: Any) -> SparseAttention:
-        return SparseAttention(config, device=self.device, kernels=self.kernels, **options)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

@@ -72,7 +72,9 @@ def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -
     except NotRun as missing:
         status, message = Status.NOT_RUN, str(missing)
     except UnsupportedError as refusal:
-        status, message = Status.UNSUPPORTED, objections(refusal)
+        # In one line, and without the providers that were not asked.
+        reasons = [line.strip() for line in str(refusal).splitlines()[1:] if not line.endswith("rules it out")]
+        status, message = Status.UNSUPPORTED, "; ".join(reasons) or str(refusal)
     except Exception as error:
         if _lacks_memory(error, case, device):
             status, message = Status.NOT_RUN, _NO_MEMORY
@@ -80,13 +82,6 @@ def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -
             frames = "".join(traceback.format_tb(error.__traceback__, limit=-_TRACE_FRAMES))
             status, message = Status.FAILED, f"{type(error).__name__}: {error}\n{frames}".rstrip()
     return Result(kernels, case.name, status, message, round(time.perf_counter() - start, 3))
-
-
-def objections(refusal: UnsupportedError) -> str:
-    """The refusal in one line, without the providers that were not asked."""
-    _, *reasons = str(refusal).splitlines() or [""]
-    reasons = [reason.strip() for reason in reasons if not reason.endswith("rules it out")]
-    return "; ".join(reasons) or str(refusal)
 
 
 def _lacks_memory(error: Exception, case: Case, device: torch.device) -> bool:

@@ -1,13 +1,14 @@
 """Serves a batch of requests as an engine would, through the public interface alone."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import Accepted, Batch, Cache, Plan, SparseAttention, accept
+from .. import Batch, Cache, Plan, SparseAttention, accept
 from ..bench.timing import capture
 from ..runtime.dispatch import Choice
 from .model import VOCABULARY, Drafter, Model
@@ -34,28 +35,26 @@ class Verified(NamedTuple):
     path: Tensor
 
 
+@dataclasses.dataclass(eq=False)
 class Server:
     """`history[r, :lengths[r]]` is in the cache, and the token after it is the next step's root."""
 
-    def __init__(
-        self,
-        attn: SparseAttention,
-        cache: Cache,
-        table: Tensor,
-        prompts: Sequence[int],
-        limits: Sequence[int],
-        kernels: Choice,
-        tbo: bool,
-    ) -> None:
-        """A request finishes when it has its entry of `limits` in tokens, the prompt's included."""
-        device, shape = attn.device, (len(prompts), table.shape[1] * cache.page_size)
-        self.attn, self.cache, self.table, self.kernels, self.tbo = attn, cache, table, kernels, tbo
-        self.model, self.prompts = Model(attn.config, device), prompts
+    attn: SparseAttention
+    cache: Cache
+    table: Tensor
+    prompts: Sequence[int]
+    limits: Tensor  # a request finishes when it has this many tokens, the prompt's included
+    kernels: Choice
+    tbo: bool
+
+    def __post_init__(self) -> None:
+        device, shape = self.attn.device, (len(self.prompts), self.table.shape[1] * self.cache.page_size)
+        self.model = Model(self.attn.config, device)
         generator = torch.Generator(device).manual_seed(1)
         self.history = torch.randint(VOCABULARY, shape, device=device, generator=generator)
-        self.lengths, self.limits = torch.tensor(prompts, device=device) - 1, torch.tensor(limits, device=device)
+        self.lengths = torch.tensor(self.prompts, device=device) - 1
         self.plans: list[Plan] = []  # the latest phase's, one for each half
-        self._streams = [torch.cuda.Stream(device) for _ in range(2)] if tbo and device.type == "cuda" else []
+        self._streams = [torch.cuda.Stream(device) for _ in range(2)] if self.tbo and device.type == "cuda" else []
 
     @property
     def budgets(self) -> Tensor:
@@ -113,7 +112,9 @@ class Server:
 
             results = self._layer(plans, halves, drafts.flatten(), decide)
             verified = Verified(prefixes, budgets, drafts, *map(_joined, zip(*results, strict=True)))
-            self._append(Accepted(verified.tokens, verified.counts, verified.path))
+            places = self.lengths[:, None] + torch.arange(1, nodes + 1, device=self.lengths.device)
+            self.history.scatter_(1, places, verified.tokens.clamp(min=0))
+            self.lengths += verified.counts
             return verified
 
         return self._graphed(step) if self.attn.device.type == "cuda" else step
@@ -148,11 +149,6 @@ class Server:
             return contextlib.nullcontext()
         self._streams[number].wait_stream(torch.cuda.current_stream())
         return torch.cuda.stream(self._streams[number])
-
-    def _append(self, result: Accepted) -> None:
-        places = self.lengths[:, None] + torch.arange(1, result.tokens.shape[1] + 1, device=self.lengths.device)
-        self.history.scatter_(1, places, result.tokens.clamp(min=0))
-        self.lengths += result.counts
 
     def _graphed(self, step: Callable[[], Verified]) -> Callable[[], Verified]:
         """Captured while every request is padding, so that warming up changes nothing."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..contract.faults import Fault
 from ..ops import AcceptCall
-from .visibility import raise_fault
+from .visibility import by_node, raise_fault
 
 _MOST_PROBABILITIES = 1 << 21  # held at once
 
@@ -14,10 +14,10 @@ def accept(call: AcceptCall) -> None:
     requests, nodes, vocabulary = call.logits.shape
     device = call.logits.device
     chain = torch.arange(-1, nodes - 1, device=device).expand(requests, nodes)
-    parents = chain if call.parents is None else _by_node(call.parents, requests, nodes)
+    parents = chain if call.parents is None else by_node(call.parents, requests, nodes)
     stored = torch.ones_like(chain, dtype=torch.bool)
     if call.slots is not None:
-        stored = _by_node(call.slots, requests, nodes) >= 0
+        stored = by_node(call.slots, requests, nodes) >= 0
     offered = stored & (call.drafts >= 0) & (call.drafts < vocabulary)
     call.tokens.fill_(-1)
     call.path.fill_(-1)
@@ -97,16 +97,11 @@ def _cut(call: AcceptCall, real: Tensor) -> None:
         kept &= stops.cumsum(1) == stops
     barren = kept & (call.tokens < 0)
     if call.plan is not None:
-        raise_fault(call.plan.faults, Fault.LOGITS, barren, _by_node(call.plan.rows, requests, nodes)[:, :1])
+        raise_fault(call.plan.faults, Fault.LOGITS, barren, by_node(call.plan.rows, requests, nodes)[:, :1])
     kept &= ~barren
     call.tokens.masked_fill_(~kept, -1)
     call.path.masked_fill_(~kept, -1)
     call.counts.copy_(kept.sum(1))
-
-
-def _by_node(values: Tensor, requests: int, nodes: int) -> Tensor:
-    values = values[: requests * nodes].long()
-    return torch.nn.functional.pad(values, (0, requests * nodes - len(values)), value=-1).view(requests, nodes)
 
 
 def _setting(value: Tensor | float, request: Tensor, dtype: torch.dtype) -> Tensor:

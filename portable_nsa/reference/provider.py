@@ -1,7 +1,6 @@
 """The reference provider, which serves every call on every device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -17,14 +16,7 @@ from .topk import topk
 
 
 def load(target: Target) -> Kernels:
-    operations: dict[str, Callable[..., Any]] = {
-        "plan": plan,
-        "store": store,
-        "topk": topk,
-        "attend": attend,
-        "accept": accept,
-        "commit": commit,
-    }
+    operations: list[Callable[..., None]] = [plan, store, topk, attend, accept, commit]
     # Inference mode may write any tensor, as a GPU kernel may. Scores go on to other providers, so they stay ordinary.
-    kernels = {name: Kernel(torch.inference_mode()(run)) for name, run in operations.items()}
+    kernels = {run.__name__: Kernel(torch.inference_mode()(run)) for run in operations}
     return kernels | {"score": Kernel(torch.no_grad()(score))}

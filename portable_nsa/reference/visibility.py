@@ -14,6 +14,11 @@ def raise_fault(faults: Tensor, fault: Fault, where: Tensor, who: Tensor | int, 
         faults[fault] = int((words + who + word(0))[where].max())
 
 
+def by_node(values: Tensor, requests: int, nodes: int) -> Tensor:
+    values = values[: requests * nodes].long()
+    return torch.nn.functional.pad(values, (0, requests * nodes - len(values)), value=-1).view(requests, nodes)
+
+
 def live(tokens: Tokens, which: Tensor | slice, cache_slots: int) -> Tensor:
     slots = tokens.slots[which]
     return (slots >= 0) & (slots < cache_slots)

@@ -9,12 +9,11 @@ from ...errors import CapacityError
 from .. import checks
 from ..case import Group, Size
 from ..scene import Scene
-from ..spec import BRIEF, STEPS, WIDEST_TREE, Setup, Step
+from ..spec import BRIEF, FNUZ, LAYOUTS, STEPS, WIDEST_TREE, Setup, Step
 from ..subject import Subject
 
 GROUP = Group("attend", ("attend",))
 _SETUP = Setup(index=None)
-_FNUZ = torch.float8_e4m3fnuz
 _V32_SCALE = 0.1352338
 
 
@@ -38,17 +37,11 @@ for _name, _step in STEPS.items():
     GROUP.add(_name, attends, _SETUP, _step)
 for _name, _setup in {
     "raw": Setup(latent="fp8_raw"),
-    "fp16": Setup(dtype=torch.float16),
-    "fp16-plain": Setup(dtype=torch.float16, latent="plain"),
-    "fnuz": Setup(fp8=_FNUZ),
-    "fnuz-raw": Setup(fp8=_FNUZ, latent="fp8_raw"),
+    **LAYOUTS,
+    "fnuz-raw": Setup(fp8=FNUZ, latent="fp8_raw"),
     "free-scales": Setup(free_scales=True),
     "free-scales-64-heads": Setup(free_scales=True, heads=64),
-    "slot-table": Setup(slot_table=True),
     "int64-table": Setup(table_dtype=torch.int64),
-    "page-size-7": Setup(page_size=7),
-    "page-stride": Setup(page_gap=272),
-    "page-stride-unaligned": Setup(page_gap=4),
     "1-head": Setup(heads=1),
     "5-heads": Setup(heads=5),
     "24-heads": Setup(heads=24),

@@ -13,12 +13,12 @@ from ...reference.compare import Mismatch
 from .. import checks
 from ..case import LAYER, SELECT, Group, Size
 from ..scene import Scene
-from ..spec import Setup, Step
+from ..spec import FNUZ, Setup, Step
 from ..subject import Subject
 from .attend import attends
 from .layer import GLM_5, INVARIANT, invariant, runs, splits
 from .select import check_select, selects
-from .store import FNUZ, stores
+from .store import stores
 
 GROUP = Group("faults", LAYER)
 _LIMIT = 202752  # GLM-5's context
@@ -66,9 +66,7 @@ def lengths_in_any_container(subject: Subject) -> None:
     new = [1, 4, 2]
     step = Step([300, 20, 3], new)
     scene = Scene(subject, Setup(), step)
-    inputs, before = scene.inputs(step), scene.pool.snapshot()
-    picks, out = scene.layer(scene.plan(step), inputs)
-    scene.check_layer(step, inputs, before, picks, out)
+    inputs, _, out = scene.run_layer(step, scene.plan(step))
     for lengths in (tuple(new), array.array("q", new), subject.tensor(new), subject.tensor(new, torch.int64)):
         plan = scene.attn.plan(Batch.extend(scene.table, step.prefixes, lengths, num_tokens=7))
         checks.same_bits(f"out, from {lengths!r}", scene.layer(plan, inputs)[1], out)
@@ -79,9 +77,8 @@ GROUP.add("split-without-host-lengths", splits, INVARIANT, Step([300, 20, 61], 4
 GROUP.add("split-without-waiting", splits, INVARIANT, Step([300, 20, 61], 4), True, 4, graph=True)
 # sglang 30238 and 8144.
 for _new, _cut in ([1], 0), ([3, 4], 3), ([], 0):
-    GROUP.add(
-        f"split-{'-'.join(map(str, _new)) or 'nothing'}", splits, Setup(), Step([300] * len(_new), _new), False, _cut
-    )
+    _step = Step([300] * len(_new), _new)
+    GROUP.add(f"split-{'-'.join(map(str, _new)) or 'nothing'}", splits, Setup(), _step, False, _cut)
 for _new, _cut in ([100, 1, 1], 51), ([42], 21), ([42, 999], 520), ([999, 42], 520), ([498, 502], 498):
     _step, _size = Step([0] * len(_new), _new), Size.MEDIUM if _cut < 100 else Size.LARGE
     GROUP.add(f"split-{'-'.join(map(str, _new))}", splits, INVARIANT, _step, False, _cut, size=_size)
@@ -105,6 +102,8 @@ for _name, _scores, _expected in (
 GROUP.add("bits-depend-on-neighbours", invariant, GLM_5, Step([3000] + [700] * 31, 1), size=Size.MEDIUM)
 # sglang 30378.
 GROUP.add("negative-padding-length", runs, Setup(), Step([-5, 300], [6, 1]))
+# sglang 17076: the queries were padded, and the lengths were not.
+GROUP.add("queries-padded", runs, Setup(), Step([300, 9, 3], 1), 4)
 # DeepGEMM 353.
 GROUP.add("only-padding", runs, Setup(), Step([-1] * 32, 1))
 # sglang 36003. Every case's padding rows hold NaN.
@@ -122,14 +121,6 @@ def idle_after_decode(subject: Subject) -> None:
     scene.run_layer(busy, plan)
     plan.update(scene.batch(idle))
     scene.run_layer(idle, plan, rows=2)
-
-
-@GROUP.case()
-def queries_padded(subject: Subject) -> None:
-    """sglang 17076: the queries were padded, and the lengths were not."""
-    step = Step([300, 9, 3], 1)
-    scene = Scene(subject, Setup(), step)
-    scene.run_layer(step, scene.plan(step), rows=4)
 
 
 @GROUP.case("attend")
@@ -174,7 +165,7 @@ def scores_in_little_memory(subject: Subject) -> None:
     step = Step([960], [64])
     scene = Scene(subject, Setup(latent=None, capacity=1024, workspace_bytes=16 << 10), step)
     inputs = scene.stored(step)
-    picks, unlimited = check_select(scene, step, inputs), subject.attention(scene.setup.config)
+    picks, unlimited = check_select(scene, step, inputs), Setup().attention(subject.device, subject.kernels)
     expected = unlimited.select(unlimited.plan(scene.batch(step)), scene.cache, inputs.index_q, inputs.index_weights)
     checks.same_picks(picks, checks.in_order(expected))
     plan = scene.plan(step)

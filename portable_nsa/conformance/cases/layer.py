@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...plan import Plan
 from ...reference.compare import Mismatch
 from .. import checks
 from ..case import LAYER, SELECT, Group, Size
@@ -21,10 +20,10 @@ DEEPSEEK = Setup(heads=128, index_heads=64, topk=2048, scale=0.1352338)
 INVARIANT = Setup(batch_invariant=True)
 
 
-def runs(subject: Subject, setup: Setup, step: Step = BRIEF) -> None:
+def runs(subject: Subject, setup: Setup, step: Step = BRIEF, rows: int | None = None) -> None:
     scene = Scene(subject, setup, step)
     plan = scene.plan(step)
-    scene.run_layer(step, plan)
+    scene.run_layer(step, plan, rows)
     plan.check()
 
 
@@ -153,15 +152,8 @@ GROUP.add("split-inside-request", splits, Setup(), Step([400, 7], [7, 1]), False
 GROUP.add("split-on-device", splits, Setup(), Step([400, -1, 300], [1, 1, 4]), True, 3)
 GROUP.add("split-trees", splits, Setup(), Step([400, 7], 3, parents=[STAR[:3]]), True, 3)
 GROUP.add("split-invariant", splits, INVARIANT, Step([400, 7], [5, 1]), False, 3)
-GROUP.add(
-    "split-invariant-prefill",
-    splits,
-    replace(GLM_5, batch_invariant=True),
-    Step([20000, 1900], [901, 300]),
-    False,
-    600,
-    size=Size.LARGE,
-)
+_setup, _step = replace(GLM_5, batch_invariant=True), Step([20000, 1900], [901, 300])
+GROUP.add("split-invariant-prefill", splits, _setup, _step, False, 600, size=Size.LARGE)
 
 
 @GROUP.case(size=Size.LARGE, graph=True)
@@ -170,8 +162,7 @@ def halves_on_two_streams(subject: Subject) -> None:
     step = Step([9000 + 999 * request for request in range(8)], 4)
     scene = Scene(subject, GLM_5, step)
     halves, inputs = scene.batch(step, on_device=True).split(), scene.inputs(step)
-    plans: list[Plan] = [scene.attn.plan(half) for half in halves]
-    work = [(plan, inputs.rows(half.token_slice)) for plan, half in zip(plans, halves, strict=True)]
+    work = [(scene.attn.plan(half), inputs.rows(half.token_slice)) for half in halves]
     expected, streams = [scene.layer(*half) for half in work], [torch.cuda.Stream() for _ in work]
 
     def overlapped() -> list[tuple[Tensor, Tensor]]:
@@ -228,9 +219,7 @@ for _name, _setup in (("glm-5", GLM_5), ("deepseek-v3.2", DEEPSEEK)):
 def invariant(subject: Subject, setup: Setup, step: Step) -> None:
     """The first request's first token and its last have the same bits in the batch, alone, and in a roomy plan."""
     scene = Scene(subject, replace(setup, batch_invariant=True), step)
-    inputs, before = scene.inputs(step), scene.pool.snapshot()
-    picks, out = scene.layer(scene.plan(step), inputs)
-    scene.check_layer(step, inputs, before, picks, out)
+    inputs, picks, out = scene.run_layer(step, scene.plan(step))
     _, prefix, new, _ = next(step.requests())
     for token, limit in ((0, 1), (new - 1, 300)):
         plan = scene.attn.plan(scene.batch(Step([prefix + token], 1)), max_requests=limit, max_tokens=limit)

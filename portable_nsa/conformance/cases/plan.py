@@ -4,7 +4,6 @@ import dataclasses
 
 import torch
 
-from ...attention import SparseAttention
 from ...batch import Batch
 from ...contract.faults import MAX_POSITIONS
 from ...contract.tokens import Tokens
@@ -31,14 +30,8 @@ def check_plan(scene: Scene, step: Step, batch: Batch, plan: Plan) -> None:
     if facts.lineage is not None:
         bits = tokens.ancestors[:, None] >> torch.arange(64, device=scene.subject.device) & 1
         checks.equal("ancestors[token, node]", bits, facts.lineage & (facts.slots >= 0)[:, None])
-    setup = scene.setup
-    reference = SparseAttention(
-        setup.config,
-        device=scene.subject.device,
-        kernels="reference",
-        batch_invariant=setup.batch_invariant,
-        workspace_bytes=setup.workspace_bytes,
-    ).plan(batch, max_requests=tokens.limits.max_requests, max_tokens=tokens.limits.max_tokens)
+    planner = scene.setup.attention(scene.subject.device, "reference")
+    reference = planner.plan(batch, max_requests=tokens.limits.max_requests, max_tokens=tokens.limits.max_tokens)
     for field in dataclasses.fields(Tokens):
         if field.name not in _NOT_COMPARED:
             checks.equal(field.name, getattr(tokens, field.name), getattr(reference._tokens, field.name))
@@ -63,13 +56,8 @@ GROUP.add("int64-table", _planned, Setup(latent=None, table_dtype=torch.int64), 
 GROUP.add("page-size-48", _planned, Setup(latent=None, page_size=48), STEPS["mixed"])
 GROUP.add("many-passes", _planned, Setup(latent=None, workspace_bytes=24 << 10), Step([500, 3, 900], [40, 9, 21]))
 GROUP.add("batch-invariant", _planned, Setup(latent=None, batch_invariant=True), STEPS["extend"])
-GROUP.add(
-    "many-requests",
-    _planned,
-    Setup(latent=None, topk=16),
-    Step([request * 37 % 41 - 2 for request in range(2500)], [request % 5 for request in range(2500)]),
-    size=Size.MEDIUM,
-)
+_step = Step([request * 37 % 41 - 2 for request in range(2500)], [request % 5 for request in range(2500)])
+GROUP.add("many-requests", _planned, Setup(latent=None, topk=16), _step, size=Size.MEDIUM)
 GROUP.add("long-prefill", _planned, _SETUP, Step([3000, 0, 9], [9000, 7001, 1]), size=Size.MEDIUM)
 
 

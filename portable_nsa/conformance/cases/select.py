@@ -8,7 +8,7 @@ from ...errors import CapacityError
 from .. import checks
 from ..case import SELECT, Group, Size
 from ..scene import Inputs, Scene
-from ..spec import BRANCHES, BRIEF, STEPS, WIDEST_TREE, Setup, Step
+from ..spec import BRANCHES, BRIEF, LAYOUTS, STEPS, WIDEST_TREE, Setup, Step
 from ..subject import Subject
 
 GROUP = Group("select", SELECT)
@@ -35,19 +35,13 @@ for _name, _step in STEPS.items():
 for _name, _setup in {
     "plain": Setup(index="plain"),
     "preshuffled": Setup(index="fp8_preshuffled"),
-    "fp16": Setup(dtype=torch.float16),
-    "fp16-plain": Setup(dtype=torch.float16, index="plain"),
-    "fnuz": Setup(fp8=torch.float8_e4m3fnuz),
+    **LAYOUTS,
     "no-hadamard": Setup(hadamard=False),
     "free-scales": Setup(free_scales=True),
-    "slot-table": Setup(slot_table=True),
     "slot-table-page-size-128": Setup(slot_table=True, page_size=128),
     "slot-table-preshuffled": Setup(slot_table=True, index="fp8_preshuffled"),
     "int64-table": Setup(table_dtype=torch.int64),
-    "page-size-7": Setup(page_size=7),
     "page-size-48-preshuffled": Setup(page_size=48, index="fp8_preshuffled"),
-    "page-stride": Setup(page_gap=272),
-    "page-stride-unaligned": Setup(page_gap=4),
     "1-head": Setup(index_heads=1),
     "24-heads": Setup(index_heads=24),
     "128-heads": Setup(index_heads=128),
@@ -61,12 +55,8 @@ for _drafts in (3, 6, 9):
     GROUP.add(f"{_drafts}-drafts", selects, _SETUP, Step([380, 252], _drafts))
 GROUP.add("real-k", selects, Setup(topk=2048), Step([4200, 2046], 4))
 GROUP.add("many-passes", selects, Setup(workspace_bytes=40 << 10), Step([900, 3, -1, 500], [9, 2, 1, 7]))
-GROUP.add(
-    "many-passes-tree-slot-table",
-    selects,
-    Setup(workspace_bytes=32 << 10, slot_table=True),
-    Step([900, 700], 6, parents=[BRANCHES]),
-)
+_setup = Setup(workspace_bytes=32 << 10, slot_table=True)
+GROUP.add("many-passes-tree-slot-table", selects, _setup, Step([900, 700], 6, parents=[BRANCHES]))
 GROUP.add("workspace-of-one-row", selects, Setup(capacity=1024, workspace_bytes=4096))
 GROUP.add("tree-of-64", selects, _SETUP, Step([230], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
 GROUP.add("first-prefill", selects, _SETUP, Step([0, 0], [330, 20]), size=Size.MEDIUM)

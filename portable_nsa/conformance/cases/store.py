@@ -3,39 +3,36 @@
 import torch
 
 from ...errors import CapacityError
+from ...plan import Plan
 from .. import checks
 from ..case import Group, Size
 from ..scene import Inputs, Scene
-from ..spec import STEPS, Setup, Step
+from ..spec import FNUZ, LAYOUTS, STEPS, Setup, Step
 from ..subject import Subject
 
 GROUP = Group("store", ("store",))
-FNUZ = torch.float8_e4m3fnuz
 _STEP = STEPS["mixed"]
 
 
-def _check_store(scene: Scene, step: Step, inputs: Inputs) -> None:
+def _check_store(scene: Scene, step: Step, inputs: Inputs) -> Plan:
     setup, plan, expected = scene.setup, scene.plan(step), scene.pool.snapshot()
     scene.write(step, inputs, expected)
-    scene.attn.store(
-        plan, scene.cache, inputs.latent if setup.latent else None, inputs.index_k if setup.index else None
-    )
+    latent, index_k = inputs.latent if setup.latent else None, inputs.index_k if setup.index else None
+    scene.attn.store(plan, scene.cache, latent, index_k)
     scene.pool.expect(expected)
-    plan.check()
+    return plan
 
 
 def stores(subject: Subject, setup: Setup, step: Step = _STEP) -> None:
     scene = Scene(subject, setup, step)
-    _check_store(scene, step, scene.inputs(step, step.num_tokens + 1))
+    _check_store(scene, step, scene.inputs(step, step.num_tokens + 1)).check()
 
 
 for _name, _setup in {
     "fp8": Setup(),
     "plain": Setup(latent="plain", index="plain"),
     "raw-and-preshuffled": Setup(latent="fp8_raw", index="fp8_preshuffled"),
-    "fp16": Setup(dtype=torch.float16),
-    "fp16-plain": Setup(dtype=torch.float16, latent="plain", index="plain"),
-    "fnuz": Setup(fp8=FNUZ),
+    **LAYOUTS,
     "fnuz-raw-and-preshuffled": Setup(fp8=FNUZ, latent="fp8_raw", index="fp8_preshuffled"),
     "no-hadamard": Setup(hadamard=False),
     "latent-only": Setup(index=None),
@@ -45,11 +42,7 @@ for _name, _setup in {
     "tiny-values": Setup(values="tiny"),
     "raw-saturates": Setup(latent="fp8_raw", index="fp8_preshuffled", values="huge"),
     "page-size-1": Setup(page_size=1),
-    "page-size-7": Setup(page_size=7),
     "page-size-48-preshuffled": Setup(page_size=48, latent="fp8_raw", index="fp8_preshuffled"),
-    "page-stride": Setup(page_gap=272),
-    "page-stride-unaligned": Setup(page_gap=4),
-    "slot-table": Setup(slot_table=True),
     "no-rope": Setup(rope_dim=0),
     "small-geometry": Setup(latent="plain", latent_dim=48, rope_dim=8, index_dim=32),
 }.items():
@@ -75,7 +68,7 @@ def _rounds(subject: Subject, setup: Setup) -> None:
     inputs.latent[:, 128] = subject.tensor(
         [limit - 2, limit, limit + 2, -limit / 64, 0, 1e-4, 1e-9, 3e38], torch.float32
     )
-    _check_store(scene, step, inputs)
+    _check_store(scene, step, inputs).check()
 
 
 GROUP.add("rounding", _rounds, Setup(hadamard=False))
@@ -99,11 +92,8 @@ def paired_and_strided(subject: Subject) -> None:
 def slot_outside_cache(subject: Subject) -> None:
     step = Step([63, 10], 2)
     scene = Scene(subject, Setup(), step)
-    inputs, expected = scene.inputs(step), scene.pool.snapshot()
+    inputs = scene.inputs(step)
     scene.table[0, 1] = scene.cache.num_slots // 64
-    scene.write(step, inputs, expected)
-    plan = scene.plan(step)
-    scene.attn.store(plan, scene.cache, inputs.latent, inputs.index_k)
-    scene.pool.expect(expected)
+    plan = _check_store(scene, step, inputs)
     with checks.raises(CapacityError, "row 0 uses an entry that is outside the cache"):
         plan.check()

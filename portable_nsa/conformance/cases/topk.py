@@ -113,37 +113,22 @@ def lengths_around_k(subject: Subject) -> None:
     check_topk(subject, scores, [0, 1, 3, 2047, 2048, 2049, 2050, 2304], 2048)
 
 
-@GROUP.case()
-def one_long_row(subject: Subject) -> None:
-    """Long enough for several blocks to share."""
-    check_topk(subject, subject.normal(1, 42000), [41999], 2048)
+def _gaussian(subject: Subject, width: int, lengths: list[int], k: int = 2048) -> None:
+    check_topk(subject, subject.normal(len(lengths), width), lengths, k)
 
 
-@GROUP.case()
-def many_short_rows(subject: Subject) -> None:
-    """More than an H100 has multiprocessors, and one that is long enough to be sampled."""
-    check_topk(subject, subject.normal(134, 5000), [5000, *range(133)], 100)
-
-
-@GROUP.case()
-def narrower_than_k(subject: Subject) -> None:
-    check_topk(subject, subject.normal(2, 5), [5, 2], 2048)
+GROUP.add("one-long-row", _gaussian, 42000, [41999])  # long enough for several blocks to share
+# More rows than an H100 has multiprocessors, and one that is long enough to be sampled.
+GROUP.add("many-short-rows", _gaussian, 5000, [5000, *range(133)], 100)
+GROUP.add("narrower-than-k", _gaussian, 5, [5, 2])
+GROUP.add("negative-length", _gaussian, 2304, [-1, 2304, -(2**31)])
+# Only lengths on a GPU can be too long without an error.
+GROUP.add("length-past-row", _gaussian, 4096, [4097, 2**31 - 1, 5000], size=Size.LARGE)
 
 
 @GROUP.case()
 def unaligned_rows(subject: Subject) -> None:
     check_topk(subject, subject.normal(4, 4103)[:, 1:-1], [4101, 4100, 2051, 4099], 2048)
-
-
-@GROUP.case()
-def negative_length(subject: Subject) -> None:
-    check_topk(subject, subject.normal(3, 2304), [-1, 2304, -(2**31)], 2048)
-
-
-@GROUP.case(size=Size.LARGE)
-def length_past_row(subject: Subject) -> None:
-    """Only lengths on a GPU can be too long without an error."""
-    check_topk(subject, subject.normal(3, 4096), [4097, 2**31 - 1, 5000], 2048)
 
 
 @GROUP.case(size=Size.LARGE)

@@ -18,7 +18,10 @@ def register() -> None:
     if switch != "1":
         raise SystemExit(f"portable_nsa: expected {SWITCH} to be 1 or 0, got {switch!r}")
     try:
-        _check_version()
+        import sglang
+
+        if sglang.__version__.partition("+")[0] not in VERSIONS:
+            raise UnsupportedError(f"it supports SGLang {' and '.join(VERSIONS)}, but this is {sglang.__version__}")
         from . import takeover
 
         takeover.apply()
@@ -28,10 +31,3 @@ def register() -> None:
         raise SystemExit(
             f"portable_nsa cannot take over SGLang's DSA: {error}. Unset {SWITCH} to run without it."
         ) from error
-
-
-def _check_version() -> None:
-    import sglang
-
-    if sglang.__version__.partition("+")[0] not in VERSIONS:
-        raise UnsupportedError(f"it supports SGLang {' and '.join(VERSIONS)}, but this is {sglang.__version__}")

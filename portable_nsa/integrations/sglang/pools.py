@@ -23,22 +23,16 @@ class Pools:
         self.index_format = "fp8_preshuffled" if aiter_can_use_preshuffle_paged_mqa() else "fp8"
 
     def latent(self, layer: int) -> nsa.Cache:
-        return self._wrap(self._pool.get_key_buffer(layer), is_index=False, hadamard=False)
+        rows = self._pool.get_key_buffer(layer)
+        return self._wrap(rows, latent=rows, index=None, hadamard=False)  # latent rows carry their fp8 as their dtype
 
     def index(self, layer: int, hadamard: bool) -> nsa.Cache:
-        return self._wrap(self._pool.get_index_k_with_scale_buffer(layer), is_index=True, hadamard=hadamard)
+        keys = self._pool.get_index_k_with_scale_buffer(layer)
+        return self._wrap(keys, latent=None, index=keys, hadamard=hadamard, fp8=fp8_dtype)
 
-    def _wrap(self, buffer: Tensor, is_index: bool, hadamard: bool) -> nsa.Cache:
+    def _wrap(self, buffer: Tensor, **arguments: Any) -> nsa.Cache:
         memory = buffer.data_ptr(), buffer.shape[0]
         if memory not in self._caches:
-            self._caches[memory] = nsa.Cache.wrap(
-                self._config,
-                None if is_index else buffer,
-                buffer if is_index else None,
-                page_size=self._pool.page_size,
-                latent_format=self.latent_format,
-                index_format=self.index_format,
-                hadamard=hadamard,
-                fp8=fp8_dtype if is_index else None,  # latent rows carry theirs as their dtype
-            )
+            arguments |= {"latent_format": self.latent_format, "index_format": self.index_format}
+            self._caches[memory] = nsa.Cache.wrap(self._config, page_size=self._pool.page_size, **arguments)
         return self._caches[memory]

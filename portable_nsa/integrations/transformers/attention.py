@@ -15,7 +15,7 @@ from .step import Forward
 def deepseek_forward(
     module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Forward, **_: Any
 ) -> tuple[Tensor, None]:
-    return _attend(module, attention_mask, hidden_states, position_embeddings, None, interleaved_index=False)[0], None
+    return glm_forward(module, hidden_states, position_embeddings, attention_mask, interleaved_index=False)[:2]
 
 
 def glm_forward(
@@ -24,23 +24,11 @@ def glm_forward(
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Forward,
     prev_topk_indices: Tensor | None = None,
+    interleaved_index: bool = True,
     **_: Any,
 ) -> tuple[Tensor, None, Tensor]:
-    out, picks = _attend(
-        module, attention_mask, hidden_states, position_embeddings, prev_topk_indices, interleaved_index=True
-    )
-    return out, None, picks
-
-
-def _attend(
-    module: Any,
-    step: Forward,
-    hidden: Tensor,
-    angles: tuple[Tensor, Tensor],
-    picks: Tensor | None,
-    interleaved_index: bool,
-) -> tuple[Tensor, Tensor]:
-    cos, sin = (part[..., : module.qk_rope_head_dim // 2].unsqueeze(2) for part in angles)
+    step, hidden, picks = attention_mask, hidden_states, prev_topk_indices
+    cos, sin = (part[..., : module.qk_rope_head_dim // 2].unsqueeze(2) for part in position_embeddings)
     q_low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
     q = module.q_b_proj(q_low_rank).unflatten(2, (module.num_heads, -1))
     q_nope, q_rope = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=3)
@@ -54,7 +42,7 @@ def _attend(
         module.layer_idx, module.kv_b_proj, module.kv_a_layernorm(latent), q.dtype
     )
     if misfits is not None:
-        step.note_misfits(module.layer_idx, misfits)
+        step.misfits[module.layer_idx] = step.pack(misfits).any()
     rows = pack(latent), pack(_rotate(k_rope.unsqueeze(2), cos, sin, interleaved=True).squeeze(2))
 
     if (indexer := module.indexer) is None:
@@ -71,7 +59,7 @@ def _attend(
 
     queries = pack(projection.to_latent(q_nope)), pack(_rotate(q_rope, cos, sin, interleaved=True))
     out = step.unpack(attn.attend(plan, cache, queries, picks))
-    return module.o_proj(projection.to_values(out, module.v_head_dim).flatten(2)), picks
+    return module.o_proj(projection.to_values(out, module.v_head_dim).flatten(2)), None, picks
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -30,7 +30,7 @@ class Forward:
         needed, width = max(1, -(-int(lengths.max()) // PAGE_SIZE)), layers[0].width
         self._width = width if needed <= width else needed + needed // 4 + 1
         self._plans: dict[nsa.SparseAttention, nsa.Plan] = {}
-        self._misfits: dict[int, Tensor] = {}
+        self.misfits: dict[int, Tensor] = {}  # by layer, whether its projection fails a token. `finish` reads them once
 
     def prepare(
         self, layer: int, device: torch.device, dtype: torch.dtype
@@ -57,13 +57,9 @@ class Forward:
             rows = padded.index_copy_(0, self._real.to(rows.device), rows)
         return rows.unflatten(0, self._fresh.shape)
 
-    def note_misfits(self, layer: int, misfits: Tensor) -> None:
-        """Tokens for which the layer's projection is not its `kv_b_proj`. They are read once, by `finish`."""
-        self._misfits[layer] = self.pack(misfits).any()
-
     def finish(self) -> None:
         """Only now do the rows count as cached, so a call that fails part of the way leaves the cache as it was."""
-        for index, misfit in self._misfits.items():
+        for index, misfit in self.misfits.items():
             if misfit:
                 raise nsa.UnsupportedError(
                     f"portable_nsa does not support layer {index}'s kv_b_proj: with its hooks and adapters, it is not "
