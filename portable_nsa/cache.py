@@ -53,8 +53,9 @@ class Cache(arguments.Fixed, handles.Owner):
         views = [view for view in (self.latent_pages, self.index_pages) if view is not None]
         if not views:
             raise InputError("latent, index: expected at least one tensor, got None for both")
-        _check_distinct("latent", self.latent_pages)
-        _check_distinct("index", self.index_pages)
+        for name, view in (("latent", self.latent_pages), ("index", self.index_pages)):
+            if view is not None and overlaps.with_itself(view):  # as an expanded one does
+                raise InputError(f"{name}: expected slots that do not overlap, got strides {list(view.stride())}")
         if views[0].device != views[-1].device:
             raise InputError(f"index: expected a tensor on {views[0].device}, like latent, got {views[-1].device}")
         if len(views) == 2 and overlaps.between(*views):
@@ -100,11 +101,7 @@ class Cache(arguments.Fixed, handles.Owner):
         Cache.__init__(self, **state)
 
     def __repr__(self) -> str:
-        layout = self.layout
-        return (
-            f"Cache(num_slots={self.num_slots}, page_size={self.page_size}, latent_format={layout.latent_format!r}, "
-            f"index_format={layout.index_format!r}, hadamard={layout.hadamard}, device='{self.device}')"
-        )
+        return f"Cache(num_slots={self.num_slots}, layout={self.layout}, device='{self.device}')"
 
     @classmethod
     def allocate(
@@ -128,10 +125,8 @@ class Cache(arguments.Fixed, handles.Owner):
         fp8 = _flavour(fp8, None, None, device)
         rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
         latent = torch.zeros(pages, page_size, rows.width(config), dtype=rows.dtype(dtype, fp8), device=device)
-        index = torch.zeros(
-            pages, page_size, keys.width(config), dtype=torch.uint8 if keys.fp8 else dtype, device=device
-        )
-        index = index.flatten(1) if keys.fp8 else index
+        page = (page_size * keys.width(config),) if keys.fp8 else (page_size, keys.width(config))
+        index = torch.zeros(pages, *page, dtype=torch.uint8 if keys.fp8 else dtype, device=device)
         stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
         return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=dtype, **stored)
 
@@ -252,12 +247,6 @@ def _rows_as_pages(name: str, values: Tensor, page_size: int, width: int, format
         f"{name}: expected [pages, {page_size}, {width}] or [pages * {page_size}, {width}] with contiguous rows "
         f"for format '{format_name}', got shape {list(values.shape)} with strides {list(values.stride())}"
     )
-
-
-def _check_distinct(name: str, pages: Tensor | None) -> None:
-    """Refuses a view, such as an expanded one, in which storing one slot would overwrite another."""
-    if pages is not None and overlaps.with_itself(pages):
-        raise InputError(f"{name}: expected slots that do not overlap, got strides {list(pages.stride())}")
 
 
 def _with_aligned_scales(name: str, pages: Tensor) -> Tensor:

@@ -176,11 +176,7 @@ def _stop_tokens(stop_tokens: Any, logits: Tensor) -> Tensor | None:
         raise InputError(f"stop_tokens: expected shape [any] or [{len(logits)}, any], got {list(stops.shape)}")
     if not stops.numel():
         return None
-    return (
-        arguments.on_device("stop_tokens", stops, logits.device)
-        .contiguous()
-        .view(len(stops) if stops.dim() == 2 else 1, -1)
-    )
+    return arguments.on_device("stop_tokens", torch.atleast_2d(stops), logits.device).contiguous()
 
 
 def _integer_setting(name: str, value: Any, most: int, logits: Tensor) -> Tensor | int:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...kernels import visibility
-from ...kernels.launch import blocks, launchable
+from ...kernels.launch import blocks, launchable, strided
 from ...ops import AttendCall, Kernel, Kernels, Problem
 from ..shared import vendor
 
@@ -132,7 +132,7 @@ def _prepare(call: AttendCall, first: int, stop: int, page_step: int, row_step: 
     q = nope.as_strided(shape, nope.stride()) if usable and min(nope.stride()) > 0 else nope.new_empty(shape)
     rows = picks.new_empty((len(nope), 1, width))
     _gather_inputs[(len(nope), _PARTS)](
-        *(nope, *nope.stride()[:2], rope, *rope.stride()[:2], q, nope.shape[1]),
+        *(strided(nope, 2), strided(rope, 2), q, nope.shape[1]),
         *(picks, picks.stride(0), picks.shape[1], rows, width, first),
         *(visibility.facts_of(tokens, call.cache.num_slots), call.cache.page_size, page_step, row_step),
         HEADS=0 if q.data_ptr() == nope.data_ptr() else heads // _PARTS,
@@ -145,19 +145,15 @@ def _finish(call: AttendCall, first: int, stop: int, results: Tensor, sums: Tens
     out, (count, heads, _) = call.out[first:stop], results.shape
     _write_outputs[(len(out), blocks(out.shape[1], _PARTS))](
         *(results, sums, *sums.stride()[:2], count, heads),
-        *(out, *out.stride()[:2], out.shape[1], None if call.lse is None else call.lse[first:], call.sink),
+        *(strided(out, 2), out.shape[1], None if call.lse is None else call.lse[first:], call.sink),
         HEADS=_PARTS,
     )
 
 
-@launchable("nope", "nope_token", "nope_head", "rope", "rope_token", "rope_head", "q")
+@launchable("q")
 def _gather_inputs(
-    nope: tl.tensor,
-    nope_token: tl.int64,
-    nope_head: tl.int64,
-    rope: tl.tensor,
-    rope_token: tl.int64,
-    rope_head: tl.int64,
+    nope: tl.tuple,
+    rope: tl.tuple,
     q: tl.tensor,
     heads: tl.int32,
     picks: tl.tensor,
@@ -183,13 +179,11 @@ def _gather_inputs(
     if HEADS > 0:
         head = (part * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
         target, wide, narrow = q + (local * parts * HEADS + head) * 576, tl.arange(0, 512), tl.arange(0, 64)
-        tl.store(target + wide, tl.load(nope + local * nope_token + head * nope_head + wide, head < heads, 0.0))
-        tl.store(
-            target + 512 + narrow, tl.load(rope + local * rope_token + head * rope_head + narrow, head < heads, 0.0)
-        )
+        tl.store(target + wide, tl.load(nope[0] + local * nope[1] + head * nope[2] + wide, head < heads, 0.0))
+        tl.store(target + 512 + narrow, tl.load(rope[0] + local * rope[1] + head * rope[2] + narrow, head < heads, 0.0))
 
 
-@launchable("results", "out", "out_token", "out_head")
+@launchable("results")
 def _write_outputs(
     results: tl.tensor,
     sums: tl.tensor,
@@ -197,9 +191,7 @@ def _write_outputs(
     sums_head: tl.int64,
     count: tl.int32,
     padded_heads: tl.int32,
-    out: tl.tensor,
-    out_token: tl.int64,
-    out_head: tl.int64,
+    out: tl.tuple,
     heads: tl.int32,
     lse_out: tl.tensor,
     sink: tl.tensor,
@@ -214,6 +206,6 @@ def _write_outputs(
     if sink is not None:
         share = tl.where(attended, tl.sigmoid(lse - tl.load(sink + head, real, 0.0)), 0.0)
         values = (values.to(tl.float32) * share[:, None]).to(values.dtype)
-    tl.store(out + token * out_token + head[:, None] * out_head + column, values, real[:, None])
+    tl.store(out[0] + token * out[1] + head[:, None] * out[2] + column, values, real[:, None])
     if lse_out is not None:
         tl.store(lse_out + token * heads + head, tl.where(attended, lse, float("-inf")), real)

@@ -59,11 +59,7 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
             strided(index, 2),
             scratch,
             facts_of(tokens, cache.num_slots),
-            tokens.group_sizes,
-            tokens.tile_starts,
-            tokens.tile_stops,
-            tokens.score_offsets,
-            tokens.pass_starts,
+            (tokens.group_sizes, tokens.tile_starts, tokens.tile_stops, tokens.score_offsets, tokens.pass_starts),
             pass_index,
             call.num_tokens,
             shape.topk,
@@ -102,11 +98,7 @@ def _score(
     index: tl.tuple,
     scratch: tl.tensor,
     facts: tl.tuple,
-    group_sizes: tl.tensor,
-    tile_starts: tl.tensor,
-    tile_stops: tl.tensor,
-    score_offsets: tl.tensor,
-    pass_starts: tl.tensor,
+    schedule: tl.tuple,
     pass_index: tl.int32,
     num_tokens: tl.int32,
     topk: tl.int64,
@@ -122,6 +114,7 @@ def _score(
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    group_sizes, tile_starts, tile_stops, score_offsets, pass_starts = schedule
     # Queries may cover fewer tokens than the plan holds.
     pass_stop = tl.minimum(tl.load(pass_starts + pass_index + 1), tl.load(tile_stops + num_tokens - 1))
     pass_start = tl.load(pass_starts + pass_index)

@@ -51,12 +51,11 @@ def every() -> list[Provider]:
 
 
 def find(name: str) -> Provider | None:
-    for provider in PROVIDERS:
-        if provider.name == name:
-            return provider
     if name.startswith(MODULE_PREFIX):
         return Provider(name, name.removeprefix(MODULE_PREFIX))
-    return next((provider for provider in _installed() if provider.name == name), None)
+    # Entry points are slow to list, so the project's own names come first.
+    own = next((provider for provider in PROVIDERS if provider.name == name), None)
+    return own or next((provider for provider in _installed() if provider.name == name), None)
 
 
 @functools.cache
@@ -65,12 +64,17 @@ def load(provider: Provider, target: Target) -> Kernels | str:
     if provider.serves and target.arch not in provider.serves and target.vendor not in provider.serves:
         return f"serves {' and '.join(provider.serves)}, not {target.arch}"
     try:
-        kernels: Kernels = pkgutil.resolve_name(_with_colon(provider.module)).load(target)
+        # Without a colon, a module that fails to import would be taken for a missing attribute.
+        kernels: Kernels = pkgutil.resolve_name(provider.module + ":" * (":" not in provider.module)).load(target)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # vendor libraries fail to load in many ways, and each is reported
         return f"{type(error).__name__}: {error}"
-    return _malformation(kernels) or kernels
+    if isinstance(kernels, Mapping) and all(op in OPERATIONS and isinstance(kernels[op], Kernel) for op in kernels):
+        return kernels
+    return (
+        f"load must return a dict of Kernel by operation ({', '.join(OPERATIONS)}), got {arguments.describe(kernels)}"
+    )
 
 
 def usable(target: Target) -> list[str]:
@@ -87,16 +91,3 @@ def _installed() -> tuple[Provider, ...]:
         found.append(Provider(name, point.value))
         taken.add(name)
     return tuple(found)
-
-
-def _with_colon(path: str) -> str:
-    """Without one, `resolve_name` would take a module that fails to import for a missing attribute."""
-    return path if ":" in path else f"{path}:"
-
-
-def _malformation(kernels: object) -> str | None:
-    if isinstance(kernels, Mapping) and all(op in OPERATIONS and isinstance(kernels[op], Kernel) for op in kernels):
-        return None
-    return (
-        f"load must return a dict of Kernel by operation ({', '.join(OPERATIONS)}), got {arguments.describe(kernels)}"
-    )

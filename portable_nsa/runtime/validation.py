@@ -35,9 +35,8 @@ class Layer:
 
     def __init__(self, setting: Setting, plan: Plan, cache: Cache) -> None:
         self.setting, config, device = setting, setting.config, setting.device
-        if not isinstance(plan, Plan) or not isinstance(cache, Cache):
-            arguments.instance("plan", plan, Plan)
-            arguments.instance("cache", cache, Cache)
+        arguments.instance("plan", plan, Plan)
+        arguments.instance("cache", cache, Cache)
         plan._check_table_unmoved()
         cache._check_unmoved()
         self.config, self.device, self.cache, self.tokens = config, device, cache, plan._tokens
@@ -70,13 +69,11 @@ class Layer:
         nope = rope = None
         limit = 0 if latent is None and index_k is None else self.tokens.limits.max_tokens
         if latent is not None:
-            if self.cache.latent is None:
-                raise _lacks("latent", "latent")
+            self._need("latent", "latent")
             nope, rope, rows = self.parts("latent", latent, ())
             limit = min(limit, rows)
         if index_k is not None:
-            if self.cache.index is None:
-                raise _lacks("index_k", "index")
+            self._need("index_k", "index")
             dtypes = self.dtypes if nope is None else (nope.dtype,)
             index_k, rows = self._rows("index_k", index_k, (self.config.index_dim,), dtypes)
             limit = min(limit, rows)
@@ -85,8 +82,7 @@ class Layer:
 
     def score(self, index_q: Tensor, index_weights: Tensor, out: Tensor | None) -> ScoreCall:
         config = self.config
-        if self.cache.index is None:
-            raise _lacks("index_q", "index")
+        self._need("index_q", "index")
         index_q, rows = self._rows("index_q", index_q, (config.index_heads, config.index_dim), self.dtypes)
         arguments.tensor(
             "index_weights", index_weights, (rows, config.index_heads), arguments.FLOAT_DTYPES, self.device
@@ -108,8 +104,7 @@ class Layer:
 
     def attend(self, q: Rows, picks: Tensor, sink: Tensor | None, out: Tensor | None, lse: bool) -> AttendCall:
         config, device, picks = self.config, self.device, self._picks(picks)
-        if self.cache.latent is None:
-            raise _lacks("q", "latent")
+        self._need("q", "latent")
         nope, rope, rows = self.parts("q", q, (config.heads,))
         if sink is not None:
             sink = arguments.tensor("sink", sink, (config.heads,), (torch.float32,), device).contiguous()
@@ -150,6 +145,10 @@ class Layer:
         rope = arguments.tensor(f"{name}[1]", value[1], (rows, *heads, rope_dim), (nope.dtype,), self.device)
         return nope, _aligned(rope), rows
 
+    def _need(self, name: str, field: str) -> None:
+        if getattr(self.cache, field) is None:
+            raise InputError(f"{name}: needs cache.{field}, but that is None")
+
     def _check_out(self, out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, **inputs: Tensor | None) -> None:
         arguments.tensor("out", out, shape, (dtype,), self.device)
         if overlaps.with_itself(out):
@@ -180,10 +179,6 @@ class Layer:
 
 def _aligned(rows: Tensor) -> Tensor:
     return rows if arguments.is_vector_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
-
-
-def _lacks(name: str, field: str) -> InputError:
-    return InputError(f"{name}: needs cache.{field}, but that is None")
 
 
 def _check_same(name: str, config: Config, other: Config | None, fields: tuple[str, ...]) -> None:

@@ -1,7 +1,6 @@
 """Launches attend_few_heads.cu or attend_many_heads.cu."""
 
 import functools
-from typing import NamedTuple
 
 from ....cache import Cache
 from ....contract.formats import Layout
@@ -9,7 +8,7 @@ from ....contract.schedule import PlanLimits
 from ....contract.tokens import Tokens
 from ....devices.target import Target
 from ....ops import AttendCall, Problem, Relaunch, address
-from ..jit.program import Program, Source, build_failures, constants
+from ..jit.program import Grid, Program, Source, build_failures, constants
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
 from . import support, tuning, wgmma
@@ -30,12 +29,6 @@ _PARAMS = Struct(
 )
 FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, _PARAMS))
 MANY_HEADS = Source(__package__, "attend_many_heads", (TOKENS, _PARAMS), {"wgmma.cuh": wgmma.header()})
-
-
-class _Choice(NamedTuple):
-    kernel: Program
-    clusters: int  # for each token
-    cluster_size: int
 
 
 def objections(problem: Problem) -> list[str]:
@@ -65,23 +58,23 @@ def _few_heads(target: Target, common: dict[str, int], settings: tuning.FewHeads
 @functools.lru_cache(maxsize=4096)
 def _choose(
     heads: int, rope_dim: int, plan: PlanLimits, cache: Layout, tokens: int | None, target: Target, device: int
-) -> _Choice:
-    """`tokens` is None where the choice may not depend on the batch."""
+) -> Grid:
+    """The grid of one token. `tokens` is None where the choice may not depend on the batch."""
     common = _common(rope_dim, plan, cache)
     if tuning.prefers_many_heads(heads, tokens, target.units):
-        return _Choice(MANY_HEADS.variant(target.arch, **common), -(-heads // 64), 1)
+        return Grid(MANY_HEADS.variant(target.arch, **common), -(-heads // 64), 1)
     settings, most = tuning.few_heads(heads, cache.latent_format == "fp8", tokens, target.units)
     clusters, size = -(-heads // (8 * settings.octets)), 1
     if tokens and most > 1:
         size = _few_heads(target, common, settings, True).largest_cluster(device, tokens * clusters, most)
-    return _Choice(_few_heads(target, common, settings, size > 1), clusters, size)
+    return Grid(_few_heads(target, common, settings, size > 1), clusters * size, size)
 
 
 def run(target: Target, call: AttendCall) -> Relaunch:
     cache, nope, rope, picks, out = call.cache, call.q_nope, call.q_rope, call.picks, call.out
     device, (rows, heads, _) = cache.device.index, out.shape
     size, shape = None if call.batch_invariant else rows, call.tokens.limits
-    kernel, clusters, cluster = _choose(heads, cache.config.rope_dim, shape, cache.layout, size, target, device)
+    kernel, blocks, cluster = _choose(heads, cache.config.rope_dim, shape, cache.layout, size, target, device)
     pack = _PARAMS.packer(
         *("tokens", "latent", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
         **strides(cache.latent_pages, "page_stride", "row_stride"),
@@ -98,7 +91,7 @@ def run(target: Target, call: AttendCall) -> Relaunch:
 
     def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
         params = pack(pack_tokens(tokens), address(cache.latent_pages), *addresses)
-        kernel.launch(device, rows * clusters * cluster, params, cluster)
+        kernel.launch(device, rows * blocks, params, cluster)
 
     launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
     return Relaunch(launch)
