@@ -44,7 +44,10 @@ class Cache(arguments.Fixed, handles.Owner):
         hadamard: bool,
         fp8: torch.dtype | None,
         dtype: torch.dtype | None,
+        power_of_two_scales: bool = False,
     ) -> None:
+        arguments.one_of("power_of_two_scales", power_of_two_scales, (True, False))
+        self.power_of_two_scales = power_of_two_scales
         page_size = _check_formats(config, page_size, latent_format, index_format, hadamard)
         self.config, self.page_size, self.latent, self.index = config, page_size, latent, index
         rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
@@ -87,7 +90,13 @@ class Cache(arguments.Fixed, handles.Owner):
         storages = views[0].untyped_storage(), views[-1].untyped_storage()
         self._spans = [each.data_ptr() + offset for each in storages for offset in (0, each.nbytes())]
         self._signature = arguments.interned(
-            config, self.device, self.layout, self.placement, self.num_slots, *map(Tensor.stride, views)
+            config,
+            self.device,
+            self.layout,
+            self.placement,
+            power_of_two_scales,
+            self.num_slots,
+            *map(Tensor.stride, views),
         )
         self._fills_storage = _fills_storage(latent), _fills_storage(index)
         self._take_handle()
@@ -95,7 +104,8 @@ class Cache(arguments.Fixed, handles.Owner):
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, since pickle would part the kernels' views from `latent` and `index`."""
         named = {name: "plain" for name in ("latent_format", "index_format") if getattr(self.layout, name) is None}
-        return {"config": self.config, "latent": self.latent, "index": self.index, **self.layout._asdict(), **named}
+        own = {name: getattr(self, name) for name in ("config", "latent", "index", "power_of_two_scales")}
+        return own | self.layout._asdict() | named
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Cache.__init__(self, **state)
@@ -116,8 +126,12 @@ class Cache(arguments.Fixed, handles.Owner):
         hadamard: bool = True,
         fp8: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        power_of_two_scales: bool = True,
     ) -> "Cache":
-        """A zeroed cache for inputs of `dtype`. `fp8` defaults to the flavour of the device's architecture."""
+        """A zeroed cache for inputs of `dtype`. `fp8` defaults to the flavour of the device's architecture.
+
+        Turn `power_of_two_scales` off if rows with another library's scales will be written into its tensors.
+        """
         page_size = _check_formats(config, page_size, latent_format, index_format, hadamard)
         pages = arguments.integer("pages", pages, 1, MAX_SLOTS // page_size)
         arguments.one_of("dtype", dtype, arguments.FLOAT_DTYPES)
@@ -128,6 +142,7 @@ class Cache(arguments.Fixed, handles.Owner):
         page = (page_size * keys.width(config),) if keys.fp8 else (page_size, keys.width(config))
         index = torch.zeros(pages, *page, dtype=torch.uint8 if keys.fp8 else dtype, device=device)
         stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
+        stored["power_of_two_scales"] = power_of_two_scales
         return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=dtype, **stored)
 
     @classmethod
@@ -142,9 +157,14 @@ class Cache(arguments.Fixed, handles.Owner):
         index_format: str,
         hadamard: bool,
         fp8: torch.dtype | None = None,
+        power_of_two_scales: bool = False,
     ) -> "Cache":
-        """An engine's own tensors, never copied. `fp8` defaults to their dtype if that is fp8, else to the device's."""
+        """An engine's own tensors, never copied. `fp8` defaults to their dtype if that is fp8, else to the device's.
+
+        `power_of_two_scales` promises such scales in all latent rows, as `store` writes them. Some kernels need it.
+        """
         stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
+        stored["power_of_two_scales"] = power_of_two_scales
         return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=None, **stored)
 
     def move(self, src_slots: arguments.Integers, dst_slots: arguments.Integers) -> None:

@@ -191,6 +191,7 @@ class Problem(NamedTuple):
     sink: bool = False
     lse: bool = False
     placement: Placement | None = None  # with `cache`
+    power_of_two_scales: bool = False  # whether the cache promises them in its latent rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -184,3 +184,12 @@ def test_the_layout_is_read_only_and_can_be_pickled():
     }
     with pytest.raises(AttributeError, match="it is fixed"):
         cache.layout = cache.layout._replace(page_size=64)
+
+
+def test_the_promise_of_power_of_two_scales_reaches_kernels_and_survives_pickling():
+    config = nsa.Config.preset("glm-5")
+    attn, own = nsa.SparseAttention(config, device="cpu"), nsa.Cache.allocate(config, 1, device="cpu")
+    stored = {"page_size": 64, "latent_format": "fp8", "index_format": "fp8", "hadamard": True}
+    plan = attn.plan(nsa.Batch.decode(torch.tensor([[0]]), [0]))
+    for cache, promised in ((own, True), (nsa.Cache.wrap(config, own.latent, own.index, **stored), False)):
+        assert attn._problems(plan, pickle.loads(pickle.dumps(cache)))["attend"].power_of_two_scales is promised

@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from portable_nsa import Cache
 from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.timing import time_us
@@ -42,6 +43,9 @@ def print_times(device: torch.device) -> None:
     scales = latent[..., 512:528].view(torch.float32)
     scales *= torch.empty_like(scales).uniform_(0.5, 1)
     for name, stages, before in zip(ROWS, rows, own, strict=True):
+        cache = stages.data.cache
+        stored = {"page_size": 64, "latent_format": "fp8", "index_format": "fp8", "hadamard": True}
+        stages.data.cache = Cache.wrap(cache.config, latent, cache.index, **stored)
         print(f"row {name}: {before:.1f} us with the library's scales, {attend_us(stages):.1f} us with free ones")
 
 

@@ -4,13 +4,33 @@ Hopper's were timed on an H100. The others are chosen from the compiled code: th
 they reach tcgen05 and spill nothing.
 """
 
-import torch
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...devices.target import Target
 from ...kernels import provider
-from ...kernels.settings import Settings, Tiling
+from ...kernels.settings import Settings, Tiling, default_settings
 from ...ops import Kernels
+
+
+@triton.jit
+def _pdl_wait() -> None:
+    """Programmatic dependent launch: the next kernel may start, and wait here in its turn."""
+    gdc_wait()
+    gdc_launch_dependents()
+
+
+@triton.jit
+def _widen_pairs(pairs: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
+    """The first or the second e4m3 code of each uint16, as fp16."""
+    SORT: tl.constexpr = "{ .reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $1, 0, 0x3120; mov.b32 {even, odd}, t; "
+    WIDEN: tl.constexpr = "cvt.rn.f16x2.e4m3x2 $0, odd; }" if ODD else "cvt.rn.f16x2.e4m3x2 $0, even; }"
+    return tl.inline_asm_elementwise(SORT + WIDEN, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
 
 
 def load(target: Target) -> Kernels:
@@ -18,13 +38,16 @@ def load(target: Target) -> Kernels:
 
 
 def settings(target: Target) -> Settings:
-    capability = int(target.arch.removeprefix("sm_"))
-    native = torch.float8_e4m3fn if capability >= 89 else None
+    capability, tuned = int(target.arch.removeprefix("sm_")), default_settings(target)
+    if not target.has_fp8:
+        return dataclasses.replace(tuned, attend=functools.partial(_attend_without_fp8, tuned.attend))
+    tuned = dataclasses.replace(tuned, widen_pairs=_widen_pairs, pdl_wait=_pdl_wait if capability >= 90 else None)
     if capability == 90:
-        return Settings(target.units, native, score=_score_hopper, topk=_topk, attend=_attend_hopper)
+        attend = functools.partial(_attend_hopper, tuned.attend)
+        return dataclasses.replace(tuned, score=_score_hopper, topk=_topk, attend=attend)
     if capability // 10 == 10:
-        return Settings(target.units, native, score=_score_blackwell, topk=_topk, attend=_attend_blackwell)
-    return Settings(target.units, native, attend=_attend_mma if native else _attend_without_fp8)
+        return dataclasses.replace(tuned, score=_score_blackwell, topk=_topk, attend=_attend_blackwell)
+    return tuned
 
 
 def _topk(crowded: bool) -> Tiling:
@@ -32,32 +55,34 @@ def _topk(crowded: bool) -> Tiling:
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
-    return Tiling(keys=128 if columns <= 128 and key_bytes <= 128 else 64, warps=4, stages=2, occupancy=2)
+    """Nothing overlaps a program's sums with its own products, so three programs share a multiprocessor."""
+    if key_bytes > 128:
+        return Tiling(keys=64, warps=4, stages=3, occupancy=2, heads=128)
+    return Tiling(keys=64, warps=4, stages=5, occupancy=3, heads=128, options={"maxnreg": 168})
 
 
 def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
     if columns <= 64:
-        return Tiling(keys=128, warps=4, stages=2, occupancy=2)
-    return Tiling(keys=128 if columns <= 128 else 64, warps=8, stages=2, occupancy=1)
+        return Tiling(keys=128, warps=4, stages=5, occupancy=2, heads=256)
+    return Tiling(keys=128 if columns <= 128 else 64, warps=8, stages=5, occupancy=1, heads=256)
 
 
-def _attend_mma(heads: int, latent_format: str) -> tuple[int, Tiling]:
-    """Where a program may have as little as 99 KiB of shared memory."""
-    return min(heads, 16), Tiling(keys=32, warps=4, stages=1, occupancy=2)
-
-
-def _attend_without_fp8(heads: int, latent_format: str) -> tuple[int, Tiling]:
-    """Decoding fp8 by hand takes the registers that a second 16 keys would need."""
-    return min(heads, 16), Tiling(keys=32 if latent_format == "plain" else 16, warps=4, stages=1, occupancy=2)
-
-
-def _attend_hopper(heads: int, latent_format: str) -> tuple[int, Tiling]:
+def _attend_without_fp8(default: Callable[..., Tiling], heads: int, latent_format: str, crowded: bool) -> Tiling:
+    """Decoding fp8 by hand takes the registers that more keys would need."""
     if latent_format == "plain":
-        return min(heads, 16), Tiling(keys=64, warps=4, stages=3, occupancy=1)
-    # Triton 3.6 keeps 8 heads on mma.sync. Later releases take wgmma, with which 64 keys spill.
-    return 8, Tiling(keys=64 if triton.__version__.startswith("3.6.") else 32, warps=4, stages=1, occupancy=2)
+        return default(heads, latent_format, crowded)
+    return Tiling(keys=16, warps=4, stages=1, occupancy=2, heads=min(heads, 32), head_rows=heads >= 32)
 
 
-def _attend_blackwell(heads: int, latent_format: str) -> tuple[int, Tiling]:
+def _attend_hopper(default: Callable[..., Tiling], heads: int, latent_format: str, crowded: bool) -> Tiling:
+    if latent_format == "plain" or heads >= 32:
+        return default(heads, latent_format, crowded)
+    # Triton 3.6 keeps 8 heads on mma.sync. Later releases take wgmma from 64 keys up, which spills.
+    if crowded or not triton.__version__.startswith("3.6."):
+        return Tiling(keys=32, warps=2, stages=2, occupancy=4, heads=8)
+    return Tiling(keys=64, warps=4, stages=2, occupancy=2, heads=8)
+
+
+def _attend_blackwell(heads: int, latent_format: str, crowded: bool) -> Tiling:
     """tcgen05 takes 64 keys by 16 heads or more."""
-    return 16 if heads <= 16 else 32, Tiling(keys=64, warps=8, stages=1, occupancy=1)
+    return Tiling(keys=64, warps=8, stages=1, occupancy=1, heads=16 if heads <= 16 else 32)

@@ -29,6 +29,7 @@ def settings(target: Target) -> Settings:
     return Settings(
         target.units,
         native_fp8=target.fp8,
+        lane_columns=4,
         plan_warps=4,
         store_warps=1,
         quantise_warps=2,
@@ -39,16 +40,16 @@ def settings(target: Target) -> Settings:
 
 
 def _score(columns: int, key_bytes: int) -> Tiling:
-    return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2, options=_MFMA_16)
+    return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2, options=_MFMA_16, heads=256)
 
 
 def _topk(crowded: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
-def _attend(heads: int, latent_format: str) -> tuple[int, Tiling]:
+def _attend(heads: int, latent_format: str, crowded: bool) -> Tiling:
     # A wave takes over half of a SIMD's 512 registers, so a compute unit holds one program.
-    return 16 if heads <= 16 else 32, Tiling(keys=64, warps=4, stages=1, occupancy=1, options=_MFMA_16)
+    return Tiling(keys=64, warps=4, stages=1, occupancy=1, options=_MFMA_16, heads=16 if heads <= 16 else 32)
 
 
 def _objections(others: Callable[[Problem], list[str]], fields: tuple[str, ...], problem: Problem) -> list[str]:

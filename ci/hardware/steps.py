@@ -32,7 +32,9 @@ def layer(workload: Workload, kernels: dispatch.Choice, index_format: str = "fp8
     # AMD's compiler takes another path for tensors of 2 GiB and more, as a server's caches are.
     latent, index = (pages.new_empty((GPU_PAGES // 2, *pages.shape[1:])) for pages in (sample.latent, sample.index))
     formats = {"latent_format": workload.latent_format, "index_format": index_format, "fp8": target.CPU.fp8}
-    cache = nsa.Cache.wrap(config, latent, index, page_size=PAGE_SIZE, hadamard=True, **formats)
+    cache = nsa.Cache.wrap(
+        config, latent, index, page_size=PAGE_SIZE, hadamard=True, power_of_two_scales=True, **formats
+    )
     table = torch.zeros(requests, max(workload.pages), dtype=torch.int32)
     prefixes = torch.tensor(workload.contexts, dtype=torch.int32) - workload.new
     if workload.prefill:

@@ -39,7 +39,9 @@ class SharedCaches:
         if latent_format not in self._latents:
             self._latents[latent_format] = self._fill_latent(config, latent_format)
         layout: dict[str, Any] = {"page_size": PAGE_SIZE, "latent_format": latent_format, "index_format": "fp8"}
-        return Cache.wrap(config, self._latents[latent_format], self._index, hadamard=True, **layout)
+        return Cache.wrap(
+            config, self._latents[latent_format], self._index, hadamard=True, power_of_two_scales=True, **layout
+        )
 
     def _fill_index(self, config: Config) -> Tensor:
         """Keys never repeat, since ties would change top-k's work. Gaussian rows need no rotation."""

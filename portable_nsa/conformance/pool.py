@@ -41,7 +41,9 @@ class Pool:
         self._row_bytes = row
         formats: dict[str, Any] = {"latent_format": setup.latent or "plain", "index_format": setup.index or "plain"}
         formats |= {"hadamard": setup.hadamard, "fp8": self.fp8}
-        self.cache = Cache.wrap(setup.config, *tensors, page_size=size, **formats)
+        self.cache = Cache.wrap(
+            setup.config, *tensors, page_size=size, power_of_two_scales=not setup.free_scales, **formats
+        )
 
     def snapshot(self) -> "Pool":
         """A copy of the bytes, to work out on what a kernel should do to the original."""

@@ -22,6 +22,11 @@ class Target(NamedTuple):
         """The fp8 flavour that the hardware reads. It follows the architecture, not the vendor."""
         return torch.float8_e4m3fnuz if self.arch == "gfx942" else torch.float8_e4m3fn
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it converts and multiplies that flavour."""
+        return self.arch in ("gfx942", "gfx950") or (self.vendor == "cuda" and int(self.arch.removeprefix("sm_")) >= 89)
+
 
 CPU = Target("cpu", "cpu", units=2, shared_memory=64 << 10)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ops import AttendCall
 from . import fp8
 from .launch import launchable, padded, strided
+from .settings import Settings
 
 MAX_SPLITS = 32
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
@@ -16,7 +17,7 @@ _STEP = tl.constexpr(8)  # parts read at once
 _LN_2 = tl.constexpr(math.log(2))
 
 
-def merge(call: AttendCall, parts: Tensor, part_sums: Tensor) -> None:
+def merge(settings: Settings, call: AttendCall, parts: Tensor, part_sums: Tensor) -> None:
     """`parts` is fp32 [limit, heads, splits, dim], each normalised, and `part_sums` their denominators' log2."""
     rows, heads, dim = call.out.shape
     _merge[(rows * heads,)](
@@ -30,6 +31,7 @@ def merge(call: AttendCall, parts: Tensor, part_sums: Tensor) -> None:
         parts.shape[2],
         DIM=dim,
         WIDTH=padded(dim),
+        **settings.pdl,
     )
 
 
@@ -61,7 +63,10 @@ def _merge(
     splits: tl.int32,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
+    if PDL_WAIT is not None:
+        PDL_WAIT()
     entry = tl.program_id(0).to(tl.int64)
     token, head, dims = entry // heads, entry % heads, tl.arange(0, WIDTH)
     count = tl.where(token < limit, splits, 0)

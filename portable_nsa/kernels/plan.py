@@ -48,7 +48,7 @@ def plan(settings: Settings, call: PlanCall) -> None:
         schedule.group,
         schedule.pass_tiles,
         schedule.passes,
-        _Arrays(*(getattr(tokens, name) for name in _Arrays._fields)),
+        _Arrays(*(getattr(tokens, name) for name in ARRAYS), tokens.faults),
         BLOCK=settings.plan_tokens,
         num_warps=settings.plan_warps,
     )

@@ -8,12 +8,12 @@ from ..devices.target import Target
 from ..errors import UnsupportedError
 from ..ops import Kernel, Kernels
 from . import accept, attend, commit, plan, score, store, topk
-from .settings import Settings, Tiling
+from .settings import Settings, Tiling, default_settings
 
 
 def load(target: Target) -> Kernels:
     if target.vendor != "cpu":
-        return build(Settings(target.units))
+        return build(default_settings(target))
     if not triton.knobs.runtime.interpret:
         raise UnsupportedError("Triton kernels run on a CPU only under TRITON_INTERPRET=1")
     from . import interpreter  # needs NumPy, which a GPU does not
@@ -26,8 +26,8 @@ def load(target: Target) -> Kernels:
             target.units,
             store_tokens=128,
             quantise_rows=1024,
-            score=lambda *_: wide,
-            attend=lambda heads, _: (min(heads, 64), wide),
+            score=lambda *_: wide._replace(heads=128),
+            attend=lambda heads, *_: wide._replace(heads=min(heads, 64), head_rows=heads >= 32),
         )
     )
 

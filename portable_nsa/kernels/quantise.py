@@ -35,6 +35,7 @@ def quantise_queries(settings: Settings, call: ScoreCall, heads: int | None = No
         FNUZ=layout.fp8 == torch.float8_e4m3fnuz,
         ROWS=settings.quantise_rows,
         num_warps=settings.quantise_warps,
+        **settings.pdl,
     )
     return codes, weights
 
@@ -55,7 +56,10 @@ def _quantise(
     HADAMARD: tl.constexpr,
     FNUZ: tl.constexpr,
     ROWS: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
+    if PDL_WAIT is not None:
+        PDL_WAIT()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token, head = (row // heads).to(tl.int64), (row % heads).to(tl.int64)
     dims = tl.arange(0, WIDTH)[None, :]

@@ -1,7 +1,8 @@
 """Scores positions, `sum_h weight[t, h] * relu(index_q[t, h] . index_k[s])`, packed by the plan's schedule.
 
 A pass's tiles are shared evenly among a fixed number of programs. A program keeps one group's queries, all heads of all
-its tokens, as the columns of a matrix product, and streams that group's keys through it as the rows, KEYS at a time.
+its tokens, as the columns of PARTS matrix products, and streams that group's keys through as the rows, KEYS at a time.
+The tokens of a product take its columns in turns of RUN, so that a token's heads are summed within few lanes.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from . import fp8
 from .launch import launchable, padded, strided
 from .quantise import quantise_queries
 from .settings import Settings
-from .visibility import SLOT_FAULT, facts_of, locate, on_branch, raise_fault, scored_length
+from .visibility import SLOT_FAULT, branch_of, facts_of, locate, on_branch, raise_fault, scored_length
 
 MAX_HEADS = 128
 MAX_DIM = 256
@@ -50,6 +51,7 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
     queries, weights = (call.index_q, call.weights) if plain else quantise_queries(settings, call)
     group, head_columns, width = padded(schedule.group), padded(heads, 16), padded(dim, 32)
     tiling = settings.score(group * head_columns, _key_bytes(settings, layout, dim))
+    members = max(1, min(group, tiling.heads // head_columns))
     scratch = torch.empty(schedule.scratch, dtype=torch.float32, device=call.out.device)
     for pass_index in range(call.passes):
         _score[(settings.units * tiling.occupancy,)](
@@ -65,7 +67,9 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
             shape.topk,
             heads,
             HEADS=head_columns,
-            GROUP=group,
+            MEMBERS=members,
+            PARTS=group // members,
+            RUN=max(1, 4 * settings.lane_columns // members),
             DIM=dim,
             WIDTH=width,
             CACHE_PAGE=cache.page_size,
@@ -76,6 +80,7 @@ def score(settings: Settings, call: ScoreCall) -> Iterator[TopkCall]:
             STAGES=tiling.stages,
             num_warps=tiling.warps,
             **tiling.options,
+            **settings.pdl,
         )
         yield call.packed(scratch, pass_index)
 
@@ -104,7 +109,9 @@ def _score(
     topk: tl.int64,
     heads: tl.int32,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    MEMBERS: tl.constexpr,  # tokens of one product
+    PARTS: tl.constexpr,
+    RUN: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     CACHE_PAGE: tl.constexpr,
@@ -113,7 +120,10 @@ def _score(
     NATIVE: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
+    if PDL_WAIT is not None:
+        PDL_WAIT()
     group_sizes, tile_starts, tile_stops, score_offsets, pass_starts = schedule
     # Queries may cover fewer tokens than the plan holds.
     pass_stop = tl.minimum(tl.load(pass_starts + pass_index + 1), tl.load(tile_stops + num_tokens - 1))
@@ -121,26 +131,26 @@ def _score(
     pass_tiles = tl.maximum(pass_stop - pass_start, 0).to(tl.int64)
     tile = pass_start + (pass_tiles * tl.program_id(0) // tl.num_programs(0)).to(tl.int32)
     last_tile = pass_start + (pass_tiles * (tl.program_id(0) + 1) // tl.num_programs(0)).to(tl.int32)
-    dims, members, columns = tl.arange(0, WIDTH), tl.arange(0, GROUP), tl.arange(0, GROUP * HEADS)
+    dims, members, columns = tl.arange(0, WIDTH), tl.arange(0, MEMBERS), tl.arange(0, MEMBERS * HEADS)
+    column_member, head = columns // RUN % MEMBERS, (columns // (RUN * MEMBERS) * RUN + columns % RUN).to(tl.int64)
     while tile < last_tile:
         leader = _first_above(tile_stops, num_tokens, tile)
         size = tl.minimum(tl.load(group_sizes + leader), num_tokens - leader)
         first_tile, stop_tile = tl.load(tile_starts + leader), tl.minimum(tl.load(tile_stops + leader), last_tile)
         row = tl.load(facts.rows + leader)
 
-        token, member = leader + members, members < size
-        seen = scored_length(facts, token, member, topk)
-        reach = tl.max(seen, 0)
-        outputs = scratch + tl.load(score_offsets + token, member, 0).to(tl.int64) * _TILE
-        if facts.TREES:
-            prefix, lineage = tl.load(facts.prefixes + token, member, 0), tl.load(facts.ancestors + token, member, 0)
-
-        owner, head = (leader + columns // HEADS).to(tl.int64), (columns % HEADS).to(tl.int64)
-        real = (columns // HEADS < size) & (head < heads)
-        weight = tl.load(weights + owner * weight_token_stride + head * weight_head_stride, real, 0.0).to(tl.float32)
-        starts = queries[0] + owner * queries[1] + head * queries[2]
-        query = tl.load(starts[None, :] + dims[:, None], real[None, :] & (dims < DIM)[:, None], 0)
-        query = _operand(query, FORMAT, FNUZ, NATIVE)
+        reach, parts = 0, ()
+        for part in tl.static_range(PARTS):
+            token, member = leader + part * MEMBERS + members, part * MEMBERS + members < size
+            seen = scored_length(facts, token, member, topk)
+            reach = tl.maximum(reach, tl.max(seen, 0))
+            outputs = scratch + tl.load(score_offsets + token, member, 0).to(tl.int64) * _TILE
+            owner = (leader + part * MEMBERS + column_member).to(tl.int64)
+            real = (owner < leader + size) & (head < heads)
+            weight = tl.load(weights + owner * weight_token_stride + head * weight_head_stride, real, 0.0)
+            starts = queries[0] + owner * queries[1] + head * queries[2]
+            query = _load(starts[None, :] + dims[:, None], real[None, :] & (dims < DIM)[:, None], FORMAT, FNUZ, NATIVE)
+            parts += ((query, weight.to(tl.float32), seen, outputs, branch_of(facts, token, member)),)
 
         lost = tl.zeros((KEYS,), tl.int1)
         for first in tl.range((tile - first_tile) * _TILE, (stop_tile - first_tile) * _TILE, KEYS, num_stages=STAGES):
@@ -152,18 +162,34 @@ def _score(
                 places = (offset.to(tl.int64) * index[2])[:, None] + dims[None, :]
             else:
                 places = fp8.key_bytes(offset, dims, DIM, FORMAT == "fp8_preshuffled")
-            keys = tl.load(pages[:, None] + places, (dims < DIM)[None, :], 0)
-            dots = tl.dot(_operand(keys, FORMAT, FNUZ, NATIVE), query)
-            terms = tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * weight[None, :]
-            sums = tl.sum(tl.reshape(terms, (KEYS, GROUP, HEADS)), 2)
+            keys = _load(pages[:, None] + places, (dims < DIM)[None, :], FORMAT, FNUZ, NATIVE)
+            scales = 1.0
             if FORMAT != "plain":
-                sums *= tl.load((pages + CACHE_PAGE * DIM).to(tl.pointer_type(tl.float32)) + offset)[:, None]
-            shown = stored[:, None] & (position[:, None] < seen[None, :])
-            if facts.TREES:
-                shown &= on_branch(position[:, None], prefix[None, :], lineage[None, :])
-            tl.store(outputs[None, :] + position[:, None], tl.where(shown, sums, -float("inf")), seen[None, :] > 0)
+                scales = tl.load((pages + CACHE_PAGE * DIM).to(tl.pointer_type(tl.float32)) + offset)[:, None]
+            for part in tl.static_range(PARTS):
+                _score_part(parts[part], keys, scales, position[:, None], stored[:, None], MEMBERS, RUN)
         raise_fault(facts.faults, SLOT_FAULT, lost, row)
         tile = stop_tile
+
+
+@triton.jit
+def _score_part(
+    part: tl.tuple,
+    keys: tl.tensor,
+    scales: tl.tensor,
+    position: tl.tensor,
+    stored: tl.tensor,
+    MEMBERS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    query, weight, seen, outputs, branch = part
+    terms = tl.maximum(tl.dot(keys, query), 0.0, tl.PropagateNan.ALL) * weight[None, :]
+    terms = tl.reshape(terms, (keys.shape[0], query.shape[1] // (MEMBERS * RUN), MEMBERS, RUN))
+    sums = tl.sum(tl.sum(terms, 1), 2) * scales
+    shown = stored & (position < seen[None, :])
+    if len(branch) > 0:
+        shown &= on_branch(position, branch[0][None, :], branch[1][None, :])
+    tl.store(outputs[None, :] + position, tl.where(shown, sums, -float("inf")), seen[None, :] > 0)
 
 
 @triton.jit
@@ -199,11 +225,12 @@ def _find_keys(
 
 
 @triton.jit
-def _operand(values: tl.tensor, FORMAT: tl.constexpr, FNUZ: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+def _load(at: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr, FNUZ: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Keys or queries, as they enter the matrix product."""
     if FORMAT == "plain":
-        operand = values
+        operand = tl.load(at, mask, 0)
     elif NATIVE:
-        operand = fp8.as_native(values, FNUZ)
+        operand = tl.load(at.to(tl.pointer_type(tl.float8e4b8 if FNUZ else tl.float8e4nv)), mask, 0.0)
     else:
-        operand = fp8.decode(values, FNUZ, False)
+        operand = fp8.decode(tl.load(at, mask, 0), FNUZ, False)
     return operand

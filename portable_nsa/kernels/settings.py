@@ -1,11 +1,14 @@
 """The one record of launch settings. The defaults fit every supported GPU, and a backend replaces what it has tuned."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
+
+from ..devices.target import Target
 
 
 class Tiling(NamedTuple):
@@ -16,6 +19,8 @@ class Tiling(NamedTuple):
     stages: int  # of its loop's pipeline
     occupancy: int  # programs to launch for each unit of the device
     options: Mapping[str, Any] = MappingProxyType({})  # for the vendor's compiler, such as a bound on registers
+    heads: int = 16  # attention: of one program. Scoring: the most, of all a group's tokens, in one matrix product
+    head_rows: bool = False  # attention: whether heads are the products' rows, and keys their columns
 
 
 class AcceptSettings(NamedTuple):
@@ -30,21 +35,35 @@ class AcceptSettings(NamedTuple):
 
 
 def _score_tiling(columns: int, key_bytes: int) -> Tiling:
-    return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2)
+    # Reading the table takes two of the stages, so five keep two steps' keys in flight.
+    return Tiling(keys=64, warps=4, stages=5 if key_bytes <= 128 else 1, occupancy=2, heads=128)
 
 
 def _topk_tiling(crowded: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
-def _attend_tiling(heads: int, latent_format: str) -> tuple[int, Tiling]:
-    return 16, Tiling(keys=32, warps=4, stages=1, occupancy=2)
+def attend_tiling(shared_memory: int, heads: int, latent_format: str, crowded: bool) -> Tiling:
+    """By the bytes that a program may use: many heads need their queries and a step's widened rows there."""
+    if heads >= 64 and shared_memory >= 224 << 10:
+        return Tiling(keys=64, warps=8, stages=2, occupancy=1, heads=64, head_rows=True)
+    if heads >= 32 and shared_memory >= 96 << 10:
+        return Tiling(
+            keys=32, warps=4, stages=2 if shared_memory >= 160 << 10 else 1, occupancy=2, heads=32, head_rows=True
+        )
+    if latent_format == "plain" and shared_memory >= 224 << 10:
+        return Tiling(keys=64, warps=4, stages=3, occupancy=1, heads=min(heads, 16))
+    return Tiling(keys=32, warps=4 if latent_format == "plain" else 2, stages=1, occupancy=4, heads=8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
     units: int  # the device's multiprocessors, or compute units
     native_fp8: torch.dtype | None = None  # the flavour that it converts and multiplies; others are decoded by hand
+    lane_columns: int = 2  # neighbouring columns of a matrix product's result that one lane holds
+    # For programmatic dependent launch (PDL): a device function that waits for the stream's previous kernel.
+    pdl_wait: Any = None
+    widen_pairs: Any = None  # a device function from uint16 to its first or second fp8 code, as fp16
     plan_tokens: int = 512  # in one step of the planner
     plan_warps: int = 8
     store_tokens: int = 2  # of one program
@@ -53,6 +72,16 @@ class Settings:
     quantise_warps: int = 4
     score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
     topk: Callable[[bool], Tiling] = _topk_tiling  # by whether rows outnumber units
-    # From the padded heads and the latent format: the heads of one program, and its tiling.
-    attend: Callable[[int, str], tuple[int, Tiling]] = _attend_tiling
+    # By the padded heads, the latent format, and whether tokens far outnumber units.
+    attend: Callable[[int, str, bool], Tiling] = functools.partial(attend_tiling, 0)  # noqa: RUF009
     accept: AcceptSettings = AcceptSettings()  # noqa: RUF009
+
+    @property
+    def pdl(self) -> dict[str, Any]:
+        """The arguments of a kernel that opens with `PDL_WAIT`."""
+        return {"PDL_WAIT": self.pdl_wait} | ({"launch_pdl": True} if self.pdl_wait else {})
+
+
+def default_settings(target: Target) -> Settings:
+    attend = functools.partial(attend_tiling, target.shared_memory)
+    return Settings(target.units, target.fp8 if target.has_fp8 else None, attend=attend)

@@ -65,6 +65,14 @@ def scored_length(facts: tl.tuple, token: tl.tensor, given: tl.tensor, topk: tl.
 
 
 @triton.jit
+def branch_of(facts: tl.tuple, token: tl.tensor, given: tl.tensor) -> tl.tuple:
+    """What `on_branch` takes after the position, or nothing outside a tree."""
+    return (
+        (tl.load(facts.prefixes + token, given, 0), tl.load(facts.ancestors + token, given, 0)) if facts.TREES else ()
+    )
+
+
+@triton.jit
 def on_branch(position: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor) -> tl.tensor:
     """Whether a tree's token sees a position below its `visible`."""
     node = position - prefix

@@ -131,6 +131,7 @@ class _Trial:
         self.problem = problem._replace(
             plan=shape, cache=self.cache.layout, width=config.topk, placement=self.cache.placement
         )
+        self.problem = self.problem._replace(power_of_two_scales=True)
         self.layer: dict[str, Any] = {"tokens": self.tokens, "cache": self.cache}
 
     def fill(self) -> "_Trial":

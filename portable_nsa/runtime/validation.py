@@ -60,7 +60,7 @@ class Layer:
     def problem(self, dtype: torch.dtype | None, **facts: Any) -> Problem:
         base, cache = self.setting.problem, self.cache
         given = base.target, self.config, self.tokens.limits, cache.layout, dtype, base.batch_invariant
-        return Problem(*given, placement=cache.placement, **facts)
+        return Problem(*given, placement=cache.placement, power_of_two_scales=cache.power_of_two_scales, **facts)
 
     def kernel(self, operation: str, dtype: torch.dtype | None, **facts: Any) -> Kernel:
         return self.setting.choose(operation, self.problem(dtype, **facts))

@@ -162,7 +162,7 @@ def _large_logits_on_free_scales(subject: Subject, setup: Setup) -> None:
 
 # Batch invariance brings in the kernel for many tokens. It also rules out FlashMLA, which rounds such rows.
 for _heads, _rope_dim in ((8, 64), (16, 64), (64, 64), (64, 0)):
-    _setup = replace(_SETUP, heads=_heads, rope_dim=_rope_dim, batch_invariant=True)
+    _setup = replace(_SETUP, heads=_heads, rope_dim=_rope_dim, batch_invariant=True, free_scales=True)
     _name = f"large-logits-free-scales-{_heads}-heads{'' if _rope_dim else '-no-rope'}"
     GROUP.add(_name, _large_logits_on_free_scales, _setup)
 
