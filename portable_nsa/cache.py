@@ -1,7 +1,8 @@
 """One layer's paged latent rows and index keys."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +32,8 @@ class Cache(arguments.Fixed, handles.Owner):
     Kernels use the views `latent_pages` and `index_pages`: [pages, page_size, width] of plain values or of bytes, or
     for fp8 index keys [pages, bytes].
     """
+
+    _copy: ClassVar[Callable[..., None]]  # set by runtime/copies.py, since copying needs the layers above this one
 
     def __init__(
         self,
@@ -121,7 +124,7 @@ class Cache(arguments.Fixed, handles.Owner):
         *,
         page_size: int = 64,
         latent_format: str = "fp8",
-        index_format: str = "fp8",
+        index_format: str | None = "fp8",
         dtype: torch.dtype = torch.bfloat16,
         hadamard: bool = True,
         fp8: torch.dtype | None = None,
@@ -131,7 +134,9 @@ class Cache(arguments.Fixed, handles.Owner):
         """A zeroed cache for inputs of `dtype`. `fp8` defaults to the flavour of the device's architecture.
 
         Turn `power_of_two_scales` off if rows with another library's scales will be written into its tensors.
+        An `index_format` of None leaves out the index, for a layer that reuses a selection.
         """
+        indexed, index_format = index_format is not None, "plain" if index_format is None else index_format
         page_size = _check_formats(config, page_size, latent_format, index_format, hadamard)
         pages = arguments.integer("pages", pages, 1, MAX_SLOTS // page_size)
         arguments.one_of("dtype", dtype, arguments.FLOAT_DTYPES)
@@ -140,10 +145,16 @@ class Cache(arguments.Fixed, handles.Owner):
         rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
         latent = torch.zeros(pages, page_size, rows.width(config), dtype=rows.dtype(dtype, fp8), device=device)
         page = (page_size * keys.width(config),) if keys.fp8 else (page_size, keys.width(config))
-        index = torch.zeros(pages, *page, dtype=torch.uint8 if keys.fp8 else dtype, device=device)
+        index = torch.zeros(pages, *page, dtype=torch.uint8 if keys.fp8 else dtype, device=device) if indexed else None
         stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
         stored["power_of_two_scales"] = power_of_two_scales
         return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=dtype, **stored)
+
+    @classmethod
+    def page_bytes(cls, config: Config, **layout: Any) -> int:
+        """The memory that each page takes in `allocate(config, pages, **layout)`, for sizing a pool."""
+        page = cls.allocate(config, 1, **layout | {"device": "cpu"})
+        return sum(tensor.nbytes for tensor in (page.latent, page.index) if tensor is not None)
 
     @classmethod
     def wrap(
@@ -185,6 +196,14 @@ class Cache(arguments.Fixed, handles.Owner):
             read, write = ((s // self.page_size, s % self.page_size // place, s % place) for s in (src, dst))
             with torch.inference_mode():  # the tensors may have been made in it
                 field[write] = field[read]
+
+    def copy_from(self, source: "Cache", src_slots: arguments.Integers, dst_slots: arguments.Integers) -> None:
+        """Copies rows and keys from a cache on any device, converting page size, format, flavour and rotation.
+
+        Slots are treated as by `move`, but `dst_slots` must be distinct. Equal layouts keep their bytes, and on one
+        GPU that is one launch, with no wait.
+        """
+        Cache._copy(self, source, src_slots, dst_slots)
 
     def _check_unmoved(self) -> None:
         """`set_`, or assigning `.data`, would part a tensor from the view that the kernels use."""

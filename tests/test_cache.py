@@ -193,3 +193,24 @@ def test_the_promise_of_power_of_two_scales_reaches_kernels_and_survives_picklin
     plan = attn.plan(nsa.Batch.decode(torch.tensor([[0]]), [0]))
     for cache, promised in ((own, True), (nsa.Cache.wrap(config, own.latent, own.index, **stored), False)):
         assert attn._problems(plan, pickle.loads(pickle.dumps(cache)))["attend"].power_of_two_scales is promised
+
+
+@pytest.mark.parametrize("index_format", [*INDEX_FORMATS, None])
+@pytest.mark.parametrize("latent_format", LATENT_FORMATS)
+def test_a_page_takes_the_documented_bytes(latent_format, index_format):
+    row = {"plain": 1152, "fp8": 656, "fp8_raw": 576}[latent_format]
+    key = {"plain": 256, None: 0}.get(index_format, 132)
+    layout = {"page_size": 32, "latent_format": latent_format, "index_format": index_format}
+    assert nsa.Cache.page_bytes(CONFIG, **layout) == 32 * (row + key)
+
+
+def test_a_cache_without_an_index_stores_and_attends_but_does_not_select(device):
+    attn = nsa.SparseAttention(CONFIG, device=device)
+    cache = pickle.loads(pickle.dumps(nsa.Cache.allocate(CONFIG, 1, index_format=None, device=device)))
+    assert (cache.index, cache.layout.index_format, cache.layout.hadamard) == (None, None, False)
+    plan = attn.plan(nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32, device=device), [0]))
+    ones = torch.ones(1, 32, 576, dtype=torch.bfloat16, device=device)
+    attn.store(plan, cache, ones[:, 0], None)
+    assert (attn.attend(plan, cache, ones[:, :8], plan.positions[:, None]) == 1).all()
+    with pytest.raises(nsa.InputError, match="index"):
+        attn.select(plan, cache, ones[..., :128], ones[..., 0])

@@ -1,4 +1,6 @@
-"""`store` writes exactly the documented bytes, and no others."""
+"""`store` and `copy_from` write exactly the documented bytes, and no others."""
+
+from dataclasses import replace
 
 import torch
 
@@ -6,6 +8,7 @@ from ...errors import CapacityError
 from ...plan import Plan
 from .. import checks
 from ..case import Group, Size
+from ..pool import Pool
 from ..scene import Inputs, Scene
 from ..spec import FNUZ, LAYOUTS, STEPS, Setup, Step
 from ..subject import Subject
@@ -97,3 +100,62 @@ def slot_outside_cache(subject: Subject) -> None:
     plan = _check_store(scene, step, inputs)
     with checks.raises(CapacityError, "row 0 uses an entry that is outside the cache"):
         plan.check()
+
+
+def _two_caches(subject: Subject, old: Setup, new: Setup) -> tuple[Scene, Pool, torch.Tensor, torch.Tensor]:
+    """A scene with stored rows, an empty pool, those rows' slots, and as many of the pool's."""
+    scene, pool = Scene(subject, old, _COPIED), Pool(new, 4 + 64 // new.page_size, subject.device)
+    _check_store(scene, _COPIED, scene.inputs(_COPIED))
+    src = scene.facts(_COPIED).slots
+    return scene, pool, src, subject.permutation(pool.cache.num_slots)[: len(src)]
+
+
+def copies_bytes(subject: Subject, old: Setup, new: Setup) -> None:
+    """Only the places change. A pair with a negative slot is skipped, and on a GPU so is one past its cache."""
+    scene, pool, src, dst = _two_caches(subject, old, new)
+    expected = pool.snapshot()
+    if new.latent:
+        expected.put_latent_bytes(dst[4:], scene.pool.latent_bytes(src[4:]))
+    if new.index:
+        expected.put_index_bytes(dst[4:], scene.pool.index_bytes(src[4:]))
+    src, dst = src.long(), dst.int()
+    src[0], dst[1] = -1, -1
+    src[2], dst[3] = (-2, -2) if src.is_cpu else (2**32 + 1, pool.cache.num_slots)
+    subject.replayable(lambda: pool.cache.copy_from(scene.cache, src, dst))()
+    pool.expect(expected)
+
+
+def _copies_values(subject: Subject, old: Setup, new: Setup) -> None:
+    """Between flavours no value moves, save by half of fp8's last place among the subnormals."""
+    scene, pool, src, dst = _two_caches(subject, old, new)
+    pool.cache.copy_from(scene.cache, src, dst)
+    for what, got, expected in (
+        ("rows", pool.decode_latent(pool.latent_bytes(dst)), scene.pool.decode_latent(scene.pool.latent_bytes(src))),
+        ("keys", pool.decode_index(pool.index_bytes(dst)), scene.pool.decode_index(scene.pool.index_bytes(src))),
+    ):
+        close = (got - expected).abs() <= 2**-17 * expected.abs().amax(1, keepdim=True)
+        checks.equal(f"the copied {what}", torch.where(close, expected, got), expected)
+
+
+def _copies_as_stored(subject: Subject, new: Setup) -> None:
+    """From a plain cache come the bytes that `store` would have written."""
+    scene, pool, src, dst = _two_caches(subject, _PLAIN, new)
+    expected, old = pool.snapshot(), scene.pool
+    expected.put_latent_bytes(dst, pool.encode_latent(old.decode_latent(old.latent_bytes(src)).to(new.dtype)))
+    expected.put_index_bytes(dst, pool.encode_index(old.decode_index(old.index_bytes(src)).to(new.dtype)))
+    pool.cache.copy_from(scene.cache, src, dst)
+    pool.expect(expected)
+
+
+# The named kernels store the rows. The copy itself has no provider, so it is the same for all on one device.
+_COPIED, _PLAIN = Step([60, 0], [9, 11]), Setup(latent="plain", index="plain")
+_NVIDIA, _MI300X = Setup(fp8=torch.float8_e4m3fn), Setup(fp8=FNUZ, index="fp8_preshuffled", page_size=16)
+GROUP.add("copy", copies_bytes, Setup(), Setup())
+GROUP.add("copy-graph", copies_bytes, Setup(), Setup(), graph=True)
+GROUP.add("copy-plain-to-other-pages", copies_bytes, _PLAIN, replace(_PLAIN, page_size=7, page_gap=4))
+GROUP.add("copy-to-preshuffled", copies_bytes, Setup(page_size=1), Setup(index="fp8_preshuffled", page_size=48))
+GROUP.add("copy-latent-only", copies_bytes, Setup(latent="fp8_raw"), Setup(latent="fp8_raw", index=None))
+GROUP.add("copy-to-fnuz", _copies_values, _NVIDIA, _MI300X)
+GROUP.add("copy-from-fnuz", _copies_values, _MI300X, _NVIDIA)
+GROUP.add("copy-quantises", _copies_as_stored, Setup())
+GROUP.add("copy-quantises-raw-and-preshuffled", _copies_as_stored, replace(_MI300X, latent="fp8_raw"))
