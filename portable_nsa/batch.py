@@ -121,10 +121,15 @@ class Batch:
         """This batch's tokens among those of the whole step, however often that was split."""
         return slice(self._first_token, self._first_token + self.num_tokens)
 
+    @property
+    def must_wait(self) -> bool:
+        """Whether this half may continue a request of an earlier half, which must then store before it selects."""
+        return bool(self._skipped and self.num_requests and self.num_tokens)
+
     def split(self, at: int | None = None, threshold: float = 0.48) -> tuple["Batch", "Batch"]:
         """Two halves for two-batch overlap, without reading the device. `at` counts this batch's own tokens.
 
-        If the cut falls inside a request, the first half must store before the second selects.
+        If the cut may fall inside a request, the second half `must_wait`.
         """
         if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 0.5:
             raise InputError(f"threshold: expected a number from 0 to 0.5, got {arguments.describe(threshold)}")
@@ -154,6 +159,12 @@ class Batch:
         new = self._new_lens
         whole = isinstance(new, int) and not self._skipped and self.num_tokens == new * self.num_requests
         return new if whole and isinstance(new, int) else None
+
+    def _cuts_request(self) -> bool:
+        """Whether another half may hold tokens of one of these requests."""
+        if self.must_wait or not (self._ends_early and self.num_tokens):
+            return self.must_wait
+        return "new_lens" not in self._on_host or sum(self._host_new_lens()) > self.num_tokens
 
     def _check_sizes(self) -> None:
         """A caller's tensor can be resized in place, and the planner would read past the others' ends."""

@@ -7,7 +7,7 @@ width allows it, and any other strides. No kernel is called with zero rows.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from .devices.target import Target
 
 OPERATIONS = ("plan", "store", "score", "topk", "attend", "accept", "commit")
 _USE_LATENT, _USE_INDEX = ("store", "attend", "commit"), ("store", "score", "commit")
+_Run = TypeVar("_Run", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -129,6 +130,9 @@ class AcceptCall:
 
     Integer tensors are int32 or int64. All but `logits` and `draft_probs` are contiguous; those have contiguous rows of
     any alignment. A setting is one number for all requests, or a tensor [B]. Values on the device are unchecked.
+
+    `min_p`, `seeds` and `new_lens` keep their defaults unless the kernel says that it `reads` them. With `new_lens`,
+    `logits` is [T, V], and it and `slots` are packed as the plan's tokens are: a request's nodes are its first tokens.
     """
 
     drafts: Tensor  # [B, D]
@@ -139,13 +143,16 @@ class AcceptCall:
     top_k: Tensor | int  # off unless in 1..V - 1
     top_p: Tensor | float  # fp32; off unless below 1
     draft_probs: Tensor | None  # [B, D - 1, V]
-    uniforms: Tensor | None  # fp32 [B, D]; None if every request is greedy
+    uniforms: Tensor | None  # fp32 [B, D]; None if every request is greedy, and with seeds
     stop_tokens: Tensor | None  # [1 or B, at least 1]
     max_new: Tensor | int
     tokens: Tensor  # [B, D]
     counts: Tensor  # [B]
     path: Tensor  # [B, D]
     plan: Tokens | None = None  # where a row without a distribution raises Fault.LOGITS
+    min_p: Tensor | float = 0.0  # fp32; off unless above 0
+    seeds: Tensor | None = None  # [B]; the uniforms follow from these and from the plan's positions
+    new_lens: Tensor | None = None  # [at most B]; the requests past it are padding
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -192,6 +199,20 @@ class Problem(NamedTuple):
     lse: bool = False
     placement: Placement | None = None  # with `cache`
     power_of_two_scales: bool = False  # whether the cache promises them in its latent rows
+    optional: tuple[str, ...] = ()  # the fields of the call that are in use, of those that a kernel must say it `reads`
+
+
+def reads(*fields: str) -> Callable[[_Run], _Run]:
+    """Declares the optional fields of its call that a kernel's function honours. It gets no call that uses another.
+
+    The function carries this, so a Kernel that is copied with another `run` does not inherit it.
+    """
+
+    def declare(run: _Run) -> _Run:
+        vars(run)["reads"] = fields
+        return run
+
+    return declare
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,7 +230,7 @@ class Kernel:
     index_formats: tuple[str, ...] = ("plain", "fp8", "fp8_preshuffled")
 
     def refusals(self, operation: str, problem: Problem) -> list[str]:
-        """Why it cannot serve: a format that it does not list, or else its own objections."""
+        """Why it cannot serve: a format that it does not list, a field that it would ignore, or its objections."""
         found = []
         for what, stored, listed, operations in (
             ("latent rows", problem.cache and problem.cache.latent_format, self.latent_formats, _USE_LATENT),
@@ -217,6 +238,8 @@ class Kernel:
         ):
             if stored and operation in operations and stored not in listed:
                 found.append(f"takes {' or '.join(map(repr, listed))} {what}, not '{stored}'")
+        honoured = getattr(getattr(self.run, "func", self.run), "reads", ())  # through functools.partial too
+        found += [f"does not read {field}" for field in problem.optional if field not in honoured]
         return found or self.objections(problem)
 
 

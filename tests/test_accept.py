@@ -177,6 +177,10 @@ def plan_of(make):
     return nsa.SparseAttention(CONFIG, device="cpu").plan(make(torch.arange(3)[:, None]))
 
 
+VERIFY = plan_of(lambda table: nsa.Batch.verify(table, [0, 0], 3))
+EXTEND = plan_of(lambda table: nsa.Batch.extend(table, [0, 0], [2, 4]))
+
+
 @pytest.mark.parametrize(
     "name, options",
     [
@@ -194,6 +198,23 @@ def plan_of(make):
         *(("temperature", {"temperature": value}) for value in (-1, NAN, INF, [1, -1], [1], "hot", None, True)),
         *(("top_p", {"top_p": value}) for value in (0, 1.5, NAN, [0.5, 0])),
         *(("top_k", {"top_k": value}) for value in (2.5, [1, 2, 3], True)),
+        *(("min_p", {"min_p": value}) for value in (-0.1, 1.5, NAN, [0.5, 2], [0.5])),
+        ("plan", {"seeds": [1, 2]}),
+        *(("seeds", {"plan": VERIFY, "seeds": value}) for value in (7, [1], [0.5, 1], [2**63, 1])),
+        ("seeds", {"plan": VERIFY, "seeds": [1, 2], "generator": torch.Generator()}),
+        ("seeds", {"plan": VERIFY, "seeds": [1, 2], "uniforms": torch.zeros(2, 3)}),
+        ("target_logits", {"plan": EXTEND, "target_logits": torch.zeros(5, 5)}),
+        *(
+            ("draft_tokens", {"plan": EXTEND, "target_logits": torch.zeros(6, 5), "draft_tokens": drafts})
+            for drafts in ([[0] * 3] * 2, [[0] * 4], [0] * 5)
+        ),
+        *(
+            ("plan", {"plan": plan_of(half), "target_logits": torch.zeros(3, 5)})
+            for half in (
+                lambda table: nsa.Batch.extend(table, [0, 0], [2, 4]).split(3)[0],
+                lambda table: nsa.Batch.extend(table, [0, 0], [2, 4]).split(3)[1],
+            )
+        ),
         ("max_new", {"max_new": [1]}),
         ("stop_tokens", {"stop_tokens": [[1]] * 3}),
         ("stop_tokens", {"stop_tokens": "eos"}),

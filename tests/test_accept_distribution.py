@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support.stepping import is_interpreted
+from support.stepping import CONFIG, is_interpreted
 
 import portable_nsa as nsa
 
@@ -13,42 +13,50 @@ VOCABULARY, LENGTH, DRAWS = 5, 3, 30_000
 # The target and the drafter are Markov chains: row t holds the logits that follow token t.
 TARGET, DRAFTER = torch.randn(2, VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(4))
 DRAFTER = TARGET + 0.7 * DRAFTER
-SETTINGS = [(1.0, 0, 1.0), (0.7, 3, 1.0), (1.5, 0, 0.8), (1.2, 4, 0.85)]  # temperature, top-k, top-p; all in one batch
+# Temperature, top-k, top-p and min-p, all in one batch.
+SETTINGS = [(1.0, 0, 1.0, 0), (0.7, 3, 1.0, 0), (1.5, 0, 0.8, 0), (1.2, 4, 0.85, 0.3), (1.3, 0, 1.0, 0.2)]
 SHAPES = {"chain": [-1, 0, 1], "chain with probabilities": [-1, 0, 1], "tree": [-1, 0, 0, 0, 1, 1, 2]}
 SIGMAS = 4
 
 
-def next_token_probabilities(token, temperature, top_k, top_p):
+def next_token_probabilities(token, temperature, top_k, top_p, min_p):
     weights = {after: math.exp(logit / temperature) for after, logit in enumerate(TARGET[token].tolist())}
     best = sorted(weights, key=weights.get, reverse=True)[: top_k or None]
     needed, kept = top_p * sum(weights[after] for after in best), {}
     for after in best:
         if sum(kept.values()) < needed:
             kept[after] = weights[after]
+    kept = {after: weight for after, weight in kept.items() if weight >= min_p * weights[best[0]]}
     return [kept.get(after, 0) / sum(kept.values()) for after in range(VOCABULARY)]
 
 
-def generate(device, kernels, shape, bias=lambda uniforms: uniforms):
+def generate(device, kernels, shape, bias=lambda uniforms: uniforms, seeded=False):
     """[settings, DRAWS, LENGTH]: the tokens that follow token 0, over as many steps as they take."""
     generator, parents = torch.Generator().manual_seed(0), SHAPES[shape]
-    temperature, top_k, top_p = (torch.tensor(each).repeat_interleave(DRAWS) for each in zip(*SETTINGS, strict=True))
-    requests = len(temperature)
+    settings = (torch.tensor(each).repeat_interleave(DRAWS) for each in zip(*SETTINGS, strict=True))
+    temperature, top_k, top_p, min_p = settings
+    requests, tree = len(temperature), parents if shape == "tree" else None
     tokens, lengths = torch.zeros(requests, 1 + LENGTH + len(parents), dtype=torch.int64), torch.ones_like(top_k)
     while lengths.min() <= LENGTH:
         drafts = tokens.gather(1, lengths[:, None] - 1).repeat(1, len(parents))
         for node, parent in enumerate(parents[1:], 1):
             drafts[:, node] = DRAFTER[drafts[:, parent]].softmax(1).multinomial(1, generator=generator).squeeze(1)
+        coins = {"parents": tree, "uniforms": bias(torch.rand(drafts.shape, generator=generator))}
+        if seeded:  # consecutive seeds at equal positions, which a weak hash would correlate
+            table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+            batch = nsa.Batch.verify(table, lengths, len(parents), parents=tree, rows=torch.zeros_like(lengths))
+            coins = {"plan": nsa.SparseAttention(CONFIG, device=device).plan(batch), "seeds": torch.arange(requests)}
         result = nsa.accept(
             drafts,
             TARGET[drafts].to(device),
-            parents=parents if shape == "tree" else None,
             draft_probs=DRAFTER[drafts[:, :-1]].softmax(2).to(device) if "probabilities" in shape else None,
-            uniforms=bias(torch.rand(drafts.shape, generator=generator)),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
             max_new=LENGTH + 1 - lengths,
             kernels=kernels,
+            **coins,
         )
         tokens.scatter_(1, lengths[:, None] + torch.arange(len(parents)), result.tokens.cpu())
         lengths += result.counts.cpu()
@@ -80,9 +88,10 @@ def kernels(request):
     return request.param
 
 
+@pytest.mark.parametrize("seeded", [False, True], ids=["uniforms", "seeds"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_output_has_the_targets_distribution(device, kernels, shape):
-    tokens = generate(device, kernels, shape)
+def test_the_output_has_the_targets_distribution(device, kernels, shape, seeded):
+    tokens = generate(device, kernels, shape, seeded=seeded)
     for length in range(1, LENGTH + 1):
         assert max(surprises(tokens, length)) < SIGMAS
 

@@ -50,6 +50,30 @@ def test_where_an_extend_is_cut(new_lens, cut):
     assert (first.token_slice, second.token_slice) == (slice(0, cut), slice(cut, sum(new_lens)))
 
 
+@pytest.mark.parametrize(
+    "new_lens, at, waits",
+    [
+        *[([48, 52], None, False), ([47, 53], None, True), ([1], None, False), ([], None, False)],
+        *[([4, 0, 4], 4, False), ([4, 4], 5, True), ([4, 4], 0, False), ([4, 4], 8, False)],
+    ],
+    ids=str,
+)
+def test_only_a_half_that_continues_a_request_must_wait(new_lens, at, waits):
+    batch = nsa.Batch.extend(TABLE, [0] * len(new_lens), new_lens)
+    assert [each.must_wait for each in (batch, *batch.split(at))] == [False, False, waits]
+
+
+def test_who_must_wait_among_quarters_drafts_padding_and_unseen_lengths(device):
+    halves = nsa.Batch.extend(TABLE, [0, 0], [6, 2]).split(at=4)
+    assert [quarter.must_wait for half in halves for quarter in half.split(at=2)] == [False, True, True, False]
+    verify = nsa.Batch.verify(TABLE, [0] * 4, 3)
+    assert (verify.split()[1].must_wait, verify.split(at=4)[1].must_wait) == (False, True)
+    assert not nsa.Batch.extend(TABLE, [0], [3], num_tokens=9).split(at=5)[1].must_wait
+    lengths = torch.tensor([4, 4], device=device)
+    first, second = unseen(nsa.Batch.extend(TABLE, [0, 0], lengths, num_tokens=8)).split()
+    assert (first.must_wait, second.must_wait) == (False, True)
+
+
 def test_the_threshold_decides_whether_a_request_is_cut():
     batch = nsa.Batch.extend(TABLE, [0, 0], [40, 60])
     assert [(half.num_requests, half.num_tokens) for half in batch.split(threshold=0.4)] == [(1, 40), (1, 60)]

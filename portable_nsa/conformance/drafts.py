@@ -15,6 +15,7 @@ from .subject import Subject
 _LIKELY_TOKENS = 5
 _MARGIN = 0.02  # of a threshold; far above fp32's rounding
 _LEAST_DRAWN = 1e-3  # the probability of a token that a uniform is aimed at
+_SETTINGS = {"temperature": torch.float32, "top_k": torch.int32, "top_p": torch.float32, "min_p": torch.float32}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +26,11 @@ class Sampling:
     nodes: int = 4
     vocabulary: int = 1003
     trees: Sequence[Sequence[int]] | None = None
+    lengths: Sequence[int] | None = None  # of chains that are shorter than `nodes`
     temperature: Sequence[float] = (0.0,)
     top_k: Sequence[int] = (0,)
     top_p: Sequence[float] = (1.0,)
+    min_p: Sequence[float] = (0.0,)
     draft_probs: bool = False
     dtype: torch.dtype = torch.float32
     token_dtype: torch.dtype = torch.int64
@@ -53,10 +56,12 @@ class Drafts:
         rows = []
         for request in range(requests):
             parents = _turn(sampling.trees or [range(-1, nodes - 1)], request)
-            settings = [_turn(values, request) for values in (sampling.temperature, sampling.top_k, sampling.top_p)]
+            settings = [_turn(getattr(sampling, name), request) for name in _SETTINGS]
             drafts = [7 % vocabulary, *(self._propose(logits[request, parent]) for parent in parents[1:])]
             own_probs = probs[request].double() if sampling.draft_probs else None
-            rows.append((drafts, list(parents), *self._walk(drafts, parents, logits[request], own_probs, settings)))
+            length = _turn(sampling.lengths or [nodes], request)
+            verdict, uniforms = self._walk(drafts[:length], parents, logits[request], own_probs, settings)
+            rows.append((drafts, list(parents), verdict, uniforms + [0.0] * (nodes - length)))
         all_drafts, trees, self.verdicts, all_uniforms = zip(*rows, strict=True)
         self.arguments: dict[str, Any] = {
             "draft_tokens": subject.tensor(all_drafts, sampling.token_dtype),
@@ -65,7 +70,7 @@ class Drafts:
             "parents": subject.tensor(trees) if sampling.trees else None,
             "draft_probs": probs.to(subject.device) if sampling.draft_probs else None,
         }
-        for name, dtype in (("temperature", torch.float32), ("top_k", torch.int32), ("top_p", torch.float32)):
+        for name, dtype in _SETTINGS.items():
             values = getattr(sampling, name)
             each = [_turn(values, request) for request in range(requests)]
             self.arguments[name] = values[0] if len(values) == 1 else subject.tensor(each, dtype)
@@ -77,6 +82,8 @@ class Drafts:
     def _walk(
         self, drafts: list[int], parents: Sequence[int], logits: Tensor, probs: Tensor | None, settings: list[Any]
     ) -> tuple[Verdict, list[float]]:
+        if not drafts:
+            return Verdict([], []), []
         verdict, uniforms = Verdict([], [0]), [0.5] * len(drafts)
         p = target_distribution(logits[0], *settings)
         for node, token in enumerate(drafts):
@@ -99,7 +106,7 @@ class Drafts:
         return verdict, uniforms
 
 
-def target_distribution(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+def target_distribution(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float = 0.0) -> Tensor:
     """fp64. A token that ties with the last one kept is kept."""
     values = logits.double()
     if temperature == 0 or top_k == 1:
@@ -110,7 +117,20 @@ def target_distribution(logits: Tensor, temperature: float, top_k: int, top_p: f
     if top_p < 1:
         ranked = p.sort(descending=True).values
         p = p * (p >= ranked[(ranked.cumsum(0) < top_p * ranked.sum()).sum()])
+    p = p * (p >= min_p * p.max())
     return p / p.sum()
+
+
+def coin(seed: int, node: int, position: int) -> float:
+    """The uniform that a seed gives a node, as the manual defines it."""
+
+    def mix(bits: int) -> int:
+        bits %= 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        return bits ^ bits >> 31
+
+    return (mix(mix(seed) + 0x9E3779B97F4A7C15 * ((position << 32) + node + 1)) >> 40) / 2**24
 
 
 def check_verdicts(result: Any, verdicts: Sequence[Verdict]) -> None:

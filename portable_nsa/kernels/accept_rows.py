@@ -26,8 +26,20 @@ class Rows(NamedTuple):
     vocabulary: int
 
 
+class PackedRows(NamedTuple):
+    """Logits, [tokens, vocabulary]. It is a type of its own because Triton cannot carry a None in a tuple."""
+
+    start: Tensor
+    request_stride: int
+    node_stride: int
+    vocabulary: int
+    firsts: Tensor  # each request's first row, which stands for its number
+
+
 @triton.jit
 def locate_row(rows: tl.tuple, request: tl.int32, node: tl.int32) -> tl.tensor:
+    if len(rows) == 5:
+        request = tl.load(rows.firsts + request)
     return rows.start + request.to(tl.int64) * rows.request_stride + node.to(tl.int64) * rows.node_stride
 
 

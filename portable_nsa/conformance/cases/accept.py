@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...batch import Batch
 from ...reference.compare import Mismatch
 from ...speculation import accept
 from .. import checks
 from ..case import Group, Size
-from ..drafts import Drafts, Sampling, Verdict, check_verdicts
+from ..drafts import Drafts, Sampling, Verdict, check_verdicts, coin
 from ..scene import Scene
 from ..spec import BRANCHES, CHAIN, STAR, WIDEST_TREE, Setup, Step
 from ..subject import Subject
@@ -39,6 +40,8 @@ for _name, _sampling in {
     "draft-probs": replace(_SAMPLED, draft_probs=True),
     "top-k": replace(_SAMPLED, requests=4, top_k=[3]),
     "top-p": replace(_SAMPLED, requests=4, top_p=[0.7]),
+    "min-p": replace(_SAMPLED, requests=4, min_p=[0.2]),
+    "min-p-applies-last": replace(_MIXED, min_p=[0.3, 0.5, 0.0, 1.0, 0.1, 0.002]),
     "settings-by-request": _MIXED,
     "root-only": replace(_SAMPLED, nodes=1),
     "tiny-vocabulary": replace(_SAMPLED, vocabulary=3),
@@ -50,6 +53,7 @@ for _name, _sampling in {
     "greedy": _GREEDY,
     "draft-probs": replace(_SAMPLED, draft_probs=True),
     "settings-by-request": _MIXED,
+    "min-p": replace(_MIXED, min_p=[0.05, 0.0, 0.3, 1.0, 0.01, 0.1, 0.2]),
     "trees-bf16": replace(_MIXED, nodes=6, trees=_TREES, dtype=torch.bfloat16),
 }.items():
     GROUP.add(f"serving-{_name}", _accepts, replace(_sampling, requests=24, vocabulary=129280), size=Size.LARGE)
@@ -158,3 +162,55 @@ def _follows_plan(subject: Subject) -> None:
 
 GROUP.add("trees-from-plan", _follows_plan)
 GROUP.add("graph", _follows_plan, graph=True)
+
+
+def _seeded(subject: Subject) -> None:
+    """Among equal logits a token spells out its coin. One capture serves new seeds, and new positions."""
+    vocabulary, seeds = 4096, [0, -1, 2**63 - 1, 2**32 + 7]
+    step = Step([5, 9, 300, 9], 3)
+    scene = Scene(subject, Setup(latent=None), step)
+    plan, given = scene.plan(replace(step, prefixes=[1] * 4)), subject.tensor([3] * 4, torch.int64)
+    logits, drafts = torch.zeros(4, 3, vocabulary, device=subject.device), subject.tensor([[0, 1, 1]] * 4)
+    probs = torch.full_like(logits[:, 1:], 1 / vocabulary)
+    probs[:, :, 1] *= 1.5  # so a draft stands if its coin is under 2/3, and its rejection leaves token 2 alone
+    probs[:, :, 2] /= 2
+    options: dict[str, Any] = {"plan": plan, "temperature": 1.0, "draft_probs": probs, "seeds": given}
+    replay = subject.replayable(lambda: accept(drafts, logits, kernels=subject.kernels, **options))
+    given.copy_(subject.tensor(seeds, torch.int64))
+    plan.update(scene.batch(step))
+    verdicts = []
+    for seed, prefix in zip(seeds, step.prefixes, strict=True):
+        passed = [*(coin(seed, node, prefix + node) < 2 / 3 for node in (1, 2)), False].index(False)
+        last = int(coin(seed, 0, prefix) * vocabulary) if passed == 2 else 2
+        verdicts.append(Verdict([1] * passed + [last], list(range(passed + 1))))
+    check_verdicts(replay(), verdicts)
+
+
+GROUP.add("seeds", _seeded)
+GROUP.add("seeds-graph", _seeded, graph=True)
+
+
+def _packed(subject: Subject, sampling: Sampling) -> None:
+    """Chains of different lengths, an empty one and a padding request. One capture serves other lengths."""
+    lengths = [2, 4, 0, 3, 1, 4]
+    step = Step([5, 62, 9, -1, 300, 0], lengths, spare_tokens=2)
+    scene = Scene(subject, Setup(latent=None), step)
+    drafts = Drafts(subject, replace(sampling, lengths=lengths))
+    rows = [logits[:length] for logits, length in zip(drafts.arguments["target_logits"], lengths, strict=True)]
+    packed = torch.nn.functional.pad(torch.cat(rows), (0, 0, 0, 2), value=torch.nan)
+    new_lens = subject.tensor(lengths[::-1])
+    prefixes = subject.tensor([0] * len(lengths))
+    batch = Batch.extend(scene.table, prefixes, new_lens, page_size=scene.page_size, num_tokens=step.num_tokens)
+    plan, given = scene.attn.plan(batch), drafts.arguments | {"target_logits": packed}
+    replay = subject.replayable(lambda: accept(**given, plan=plan, kernels=subject.kernels))
+    new_lens.copy_(subject.tensor(lengths))
+    plan.update(scene.batch(step))
+    check_verdicts(replay(), [*drafts.verdicts[:3], Verdict([], []), *drafts.verdicts[4:]])
+    plan.check()
+
+
+GROUP.add("packed-greedy", _packed, _GREEDY)
+GROUP.add("packed-draft-probs", _packed, replace(_SAMPLED, draft_probs=True))
+GROUP.add("packed-settings-by-request", _packed, replace(_MIXED, min_p=[0.0, 0.1]))
+GROUP.add("packed-graph", _packed, replace(_MIXED, min_p=[0.0, 0.1]), graph=True)
+GROUP.add("packed-real-vocabulary", _packed, replace(_MIXED, min_p=[0.0, 0.1], vocabulary=154880), size=Size.LARGE)
