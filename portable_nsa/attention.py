@@ -17,7 +17,7 @@ from .errors import CapacityError, InputError, UnsupportedError
 from .inputs import arguments, handles
 from .ops import CommitCall, Problem, TopkCall
 from .plan import Plan
-from .runtime import dispatch, operators
+from .runtime import dispatch, operators, sharing
 from .runtime.prepared import Attend, PreparedCalls, Select, Store, WholeLayer
 from .runtime.validation import Layer, Rows, Setting
 
@@ -33,6 +33,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
     `kernels` is "auto", "native", "portable", "reference", a provider's name, or a dict of those by operation.
     With `batch_invariant`, a token's bits do not depend on the rest of its batch.
     `workspace_bytes` bounds the scratch that holds scores.
+    `reserved_units` multiprocessors are left to whatever runs beside the layer, such as an engine's communication.
     """
 
     def __init__(
@@ -43,11 +44,14 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         kernels: dispatch.Choice = "auto",
         batch_invariant: bool = False,
         workspace_bytes: int = 256 << 20,
+        reserved_units: int = 0,
     ) -> None:
         arguments.instance("config", config, Config)
         arguments.one_of("batch_invariant", batch_invariant, (True, False))
         self.config, self.device = config, arguments.resolve_device(device)
-        problem = Problem(target.of(self.device), config, batch_invariant=batch_invariant)
+        card = target.of(self.device)
+        units = card.units - arguments.integer("reserved_units", reserved_units, 0, card.units - 1)
+        problem = Problem(card._replace(units=units), config, batch_invariant=batch_invariant)
         self._setting = Setting(config, self.device, problem, dispatch.normalise(kernels))
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
         self._calls = PreparedCalls(self._setting)
@@ -77,9 +81,21 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         self._calls.run(Store, plan, cache, latent, index_k)
 
     def select(
-        self, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, *, out: Tensor | None = None
+        self,
+        plan: Plan,
+        cache: Cache,
+        index_q: Tensor,
+        index_weights: Tensor,
+        *,
+        out: Tensor | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> Tensor:
-        """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1."""
+        """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1.
+
+        The ranks of `group`, which hold the same inputs, each select for a share of the tokens, and all get every pick.
+        """
+        if group is not None:
+            return sharing.select(self._setting, self._calls, plan, cache, index_q, index_weights, out, group)
         if is_compiling():
             return operators.select(self, plan, cache, index_q, index_weights, out)
         return self._calls.run(Select, plan, cache, index_q, index_weights, out)
