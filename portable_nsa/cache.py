@@ -153,7 +153,8 @@ class Cache(arguments.Fixed, handles.Owner):
     @classmethod
     def page_bytes(cls, config: Config, **layout: Any) -> int:
         """The memory that each page takes in `allocate(config, pages, **layout)`, for sizing a pool."""
-        page = cls.allocate(config, 1, **layout | {"device": "cpu"})
+        layout["device"] = "cpu"
+        page = cls.allocate(config, 1, **layout)
         return sum(tensor.nbytes for tensor in (page.latent, page.index) if tensor is not None)
 
     @classmethod

@@ -1,5 +1,7 @@
 """Copies rows and keys between caches, and converts them with the least loss that the two layouts allow."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -39,8 +41,8 @@ def _stage(cache: Cache, source: Cache, slots: Tensor) -> Cache:
         rows = arguments.on_device("source", _read(source, source._fields()[:1], slots), cache.device)
     if cache.index is not None:
         keys = arguments.on_device("source", _read(source, source._index_fields(), slots), cache.device)
-    described = layout._asdict() | {"page_size": 1, "latent_format": layout.latent_format or "plain"}
-    described["index_format"] = "fp8" if _fp8_keys(layout) else "plain"
+    names = {"latent_format": layout.latent_format or "plain", "index_format": "fp8" if _fp8_keys(layout) else "plain"}
+    described: dict[str, Any] = {**layout._asdict(), **names, "page_size": 1}
     return Cache(source.config, rows, keys, power_of_two_scales=source.power_of_two_scales, **described)
 
 

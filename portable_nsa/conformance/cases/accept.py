@@ -201,7 +201,8 @@ def _packed(subject: Subject, sampling: Sampling) -> None:
     new_lens = subject.tensor(lengths[::-1])
     prefixes = subject.tensor([0] * len(lengths))
     batch = Batch.extend(scene.table, prefixes, new_lens, page_size=scene.page_size, num_tokens=step.num_tokens)
-    plan, given = scene.attn.plan(batch), drafts.arguments | {"target_logits": packed}
+    plan, given = scene.attn.plan(batch), drafts.arguments
+    given["target_logits"] = packed
     replay = subject.replayable(lambda: accept(**given, plan=plan, kernels=subject.kernels))
     new_lens.copy_(subject.tensor(lengths))
     plan.update(scene.batch(step))
