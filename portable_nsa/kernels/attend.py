@@ -12,17 +12,17 @@ TOKENS neighbours to a program. It serves them if each one's slots are the start
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..contract.formats import SCALE_TILE
 from ..ops import AttendCall, Problem
-from . import fp8
+from . import attend_operands as operands
+from . import attend_slots, fp8
 from .launch import blocks, launchable, padded, strided
 from .merge import MAX_SPLITS, finish, merge
 from .settings import Settings, Tiling
-from .visibility import facts_of, locate_picks
+from .visibility import facts_of
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 128
@@ -30,11 +30,8 @@ _LEAST_SPLIT = 64  # picks
 _MANY_HEADS = 64
 _CROWD = 4  # tokens for each unit of the device
 _PROMPT_TOKENS = 32  # of a request, on average
-_PICKS = tl.constexpr(512)  # turned into slots at once
 _INF = tl.constexpr(float("inf"))
-_LEAST_SCALE = tl.constexpr(2.0**-60)  # keeps the sum of the bare weights finite
 _FOLD = tl.constexpr(128.0)  # a row's largest scale, once folded: it leaves the largest code inside fp16
-_FP16_PEAK = tl.constexpr(14)  # operands are scaled to reach 2 ** this, which leaves the most room below
 
 
 def objections(problem: Problem) -> list[str]:
@@ -181,7 +178,9 @@ def _attend(
     found += (group * splits + part) * (split // KEYS) * KEYS
     if TOKENS > 1:
         token = group * TOKENS + lanes // HEADS
-        counts, agree = _find_together(facts, picks, pick_stride, group * TOKENS, limit, width, split, found, TOKENS)
+        counts, agree = attend_slots.find_together(
+            facts, picks, pick_stride, group * TOKENS, limit, width, split, found, TOKENS
+        )
         counts = tl.reshape(tl.broadcast_to(counts[:, None], (TOKENS, HEADS)), (TOKENS * HEADS,))
         if not agree:
             tl.store(served + token, 0, token < limit)
@@ -191,27 +190,32 @@ def _attend(
         token, written = group, head < heads
         if served is not None and tl.load(served + token, token < limit, 0) != 0:
             return
-        count = _find(facts, picks + token * pick_stride, token, limit, width, part * split, split, found)
+        count = attend_slots.find(facts, picks + token * pick_stride, token, limit, width, part * split, split, found)
 
     real = (token < limit) & (head < heads)
     starts = q_nope[0] + token * q_nope[1] + head * q_nope[2]
     AS_FP16: tl.constexpr = FORMAT != "plain" and starts.dtype.element_ty != tl.float16
     exponent, queries, sums = 0, (), ()
     for tile in tl.static_range(TILES * AS_FP16):
-        exponent = tl.maximum(exponent, _exponent(_query(starts, real, _dims(tile, TILE, 1), DIM, KEY_AXIS), KEY_AXIS))
+        exponent = tl.maximum(
+            exponent,
+            operands.exponent_of(
+                operands.load_query(starts, real, operands.dims_of(tile, TILE, 1), DIM, KEY_AXIS), KEY_AXIS
+            ),
+        )
     for way in tl.static_range(TILES * WAYS):
-        query = _query(starts, real, _dims(way, TILE, WAYS), DIM, KEY_AXIS)
-        queries += (_to_fp16(query, exponent) if AS_FP16 else query,)
+        query = operands.load_query(starts, real, operands.dims_of(way, TILE, WAYS), DIM, KEY_AXIS)
+        queries += (operands.to_fp16(query, exponent) if AS_FP16 else query,)
         sums += (tl.zeros(query.shape, tl.float32),)
     nope_scale = scale * tl.cast(exponent << 23, tl.float32, bitcast=True) if AS_FP16 else scale
     rope_scale = scale
     if ROPE_DIM > 0:
         starts = q_rope[0] + token * q_rope[1] + head * q_rope[2]
-        rope_query = _query(starts, real, tl.arange(0, _padded(ROPE_DIM)), ROPE_DIM, KEY_AXIS)
+        rope_query = operands.load_query(starts, real, tl.arange(0, operands.width_of(ROPE_DIM)), ROPE_DIM, KEY_AXIS)
         if AS_FP16 and FORMAT == "fp8_raw":
-            exponent = _exponent(rope_query, KEY_AXIS)
+            exponent = operands.exponent_of(rope_query, KEY_AXIS)
             rope_query, rope_scale = (
-                _to_fp16(rope_query, exponent),
+                operands.to_fp16(rope_query, exponent),
                 scale * tl.cast(exponent << 23, tl.float32, bitcast=True),
             )
     tl.debug_barrier()
@@ -223,43 +227,47 @@ def _attend(
     for first in tl.range(0, count, KEYS, num_stages=STAGES):
         place = first + tl.arange(0, KEYS)
         slot = tl.load(found + place)
-        stored, scales, rope, largest = _fetch(latent, slot, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED)
+        stored, scales, rope, largest = operands.fetch(
+            latent, slot, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED
+        )
         tiles = ()
         for way in tl.static_range(TILES * WAYS):
             codes = stored[way // WAYS]
-            values = WIDEN_PAIRS(codes, way % 2) if WAYS == 2 else _operand(codes, FNUZ, NATIVE)
+            values = WIDEN_PAIRS(codes, way % 2) if WAYS == 2 else operands.widen(codes, FNUZ, NATIVE)
             if FOLDED:
-                values *= (scales[way] * _inverse(_largest(scales), True) * _FOLD).to(tl.float16)[:, None]
+                values *= (scales[way] * operands.inverse(operands.largest_of(scales), True) * _FOLD).to(tl.float16)[
+                    :, None
+                ]
             tiles += (values,)
 
         # Products with one scale add up in the matrix unit.
         logits, dots = 0.0, None
         for way in tl.static_range(TILES * WAYS):
-            dots = _dot(tiles[way], queries[way], dots, KEY_AXIS)
+            dots = operands.dot(tiles[way], queries[way], dots, KEY_AXIS)
             if SCALED and way % WAYS == WAYS - 1:
                 logits, dots = logits + dots * tl.expand_dims(scales[way // WAYS], HEAD_AXIS), None
         if FORMAT == "plain" and ROPE_DIM > 0:
-            dots = _dot(rope, rope_query, dots, KEY_AXIS)
+            dots = operands.dot(rope, rope_query, dots, KEY_AXIS)
         if FOLDED:
             dots *= tl.expand_dims(largest * (1 / _FOLD), HEAD_AXIS)
         rest = tl.expand_dims(tl.where(slot >= 0, tl.log2(largest) if FORMAT == "fp8" else 0.0, -_INF), HEAD_AXIS)
         if FORMAT != "plain" and ROPE_DIM > 0:
-            rest += _rope_dot(_operand(rope, FNUZ, NATIVE), rope_query, KEY_AXIS) * rope_scale
+            rest += operands.rope_dot(operands.widen(rope, FNUZ, NATIVE), rope_query, KEY_AXIS) * rope_scale
         logits = tl.fma(logits if SCALED else dots, nope_scale, rest)
         if TOKENS > 1:
             logits = tl.where(tl.expand_dims(place, HEAD_AXIS) < tl.expand_dims(counts, KEY_AXIS), logits, -_INF)
 
         # So large a logit leaves no bits for the room below it, and rounding could double that.
         peak = tl.max(logits, KEY_AXIS)
-        moved = tl.maximum(base, tl.where(tl.abs(peak) < 2.0**20, peak - _FP16_PEAK, peak))
+        moved = tl.maximum(base, tl.where(tl.abs(peak) < 2.0**20, peak - operands.FP16_PEAK, peak))
         decay, base = tl.expand_dims(tl.exp2(base - moved), KEY_AXIS), moved
         weights = tl.exp2(logits - tl.expand_dims(base, KEY_AXIS))
-        bare = weights * tl.expand_dims(_inverse(largest, FOLDED), HEAD_AXIS) if FORMAT == "fp8" else weights
+        bare = weights * tl.expand_dims(operands.inverse(largest, FOLDED), HEAD_AXIS) if FORMAT == "fp8" else weights
         totals = totals * decay + (tl.sum(bare, 1, keep_dims=True) if KEY_AXIS else bare)
         updated = ()
         for way in tl.static_range(TILES * WAYS):
             scaled = bare * tl.expand_dims(scales[way // WAYS], HEAD_AXIS) if SCALED else weights
-            updated += (_dot(tl.trans(tiles[way]), scaled.to(tiles[way].dtype), sums[way] * decay, KEY_AXIS),)
+            updated += (operands.dot(tl.trans(tiles[way]), scaled.to(tiles[way].dtype), sums[way] * decay, KEY_AXIS),)
         sums = updated
 
     total = tl.sum(totals, KEY_AXIS)
@@ -281,162 +289,6 @@ def _attend(
         tl.store(part_sums + entry, log_sum, written)
         starts = parts + entry * DIM
     for way in tl.static_range(TILES * WAYS):
-        dims = tl.expand_dims(_dims(way, TILE, WAYS), HEAD_AXIS)
+        dims = tl.expand_dims(operands.dims_of(way, TILE, WAYS), HEAD_AXIS)
         values = fp8.narrowed(sums[way] * tl.expand_dims(share, KEY_AXIS), starts.dtype.element_ty)
         tl.store(tl.expand_dims(starts, KEY_AXIS) + dims, values, tl.expand_dims(written, KEY_AXIS) & (dims < DIM))
-
-
-@triton.jit
-def _find(
-    facts: tl.tuple,
-    picks: tl.tensor,
-    token: tl.tensor,
-    limit: tl.tensor,
-    width: tl.tensor,
-    start: tl.tensor,
-    split: tl.tensor,
-    found: tl.tensor,
-) -> tl.tensor:
-    """Lists the slots of a split's picks, and returns the list's length up to its last real one."""
-    count = 0
-    for first in range(0, tl.where(token < limit, split, 0), _PICKS):
-        place = first + tl.arange(0, _PICKS)
-        pick = tl.load(picks + start + place, (place < split) & (start + place < width), -1)
-        slot = locate_picks(facts, token, True, pick)
-        tl.store(found + place, slot, place < split)
-        count = tl.maximum(count, tl.max(tl.where(slot >= 0, place + 1, 0), 0))
-    return count
-
-
-@triton.jit
-def _find_together(
-    facts: tl.tuple,
-    picks: tl.tensor,
-    pick_stride: tl.tensor,
-    first_token: tl.tensor,
-    limit: tl.tensor,
-    width: tl.tensor,
-    split: tl.tensor,
-    found: tl.tensor,
-    TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Lists the slots of several tokens as one. Returns each one's count, and whether its slots start that list."""
-    token = first_token + tl.arange(0, TOKENS)[:, None]
-    counts, first, differ = tl.zeros((TOKENS,), tl.int32), 0, 0
-    while (first < split) & (differ == 0):
-        place = first + tl.arange(0, _PICKS)
-        pick = tl.load(picks + token * pick_stride + place[None, :], (token < limit) & (place < width)[None, :], -1)
-        slots = locate_picks(facts, token, token < limit, pick)
-        common = tl.max(slots, 0)
-        tl.store(found + place, common, place < split)
-        counts += tl.sum((slots >= 0).to(tl.int32), 1)
-        expected = tl.where(place[None, :] < counts[:, None], common[None, :], -1)
-        differ, first = tl.max((slots != expected).to(tl.int32)), first + _PICKS
-    return counts, differ == 0
-
-
-@triton.jit
-def _dims(way: tl.constexpr, TILE: tl.constexpr, WAYS: tl.constexpr) -> tl.tensor:
-    return way // WAYS * TILE + tl.arange(0, TILE // WAYS) * WAYS + way % WAYS
-
-
-@triton.jit
-def _query(starts: tl.tensor, real: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    """Those values of each head's query, along AXIS."""
-    dims = tl.expand_dims(dims, 1 - AXIS)
-    return tl.load(tl.expand_dims(starts, AXIS) + dims, tl.expand_dims(real, AXIS) & (dims < DIM), 0.0)
-
-
-@triton.jit
-def _exponent(query: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """For each head, the fp32 exponent of the power of two that fitting its query to fp16 takes out."""
-    largest = tl.max(query.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000, AXIS, keep_dims=True)
-    return tl.maximum((largest >> 23) - _FP16_PEAK, 1)
-
-
-@triton.jit
-def _to_fp16(query: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    return (query.to(tl.float32) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(tl.float16)
-
-
-@triton.jit
-def _dot(rows: tl.tensor, by_head: tl.tensor, sums: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
-    """`rows @ by_head + sums`, where all but `rows` are transposed if heads are the product's rows."""
-    return tl.dot(by_head, tl.trans(rows), sums) if KEY_AXIS else tl.dot(rows, by_head, sums)
-
-
-@triton.jit
-def _fetch(
-    pages: tl.tuple,
-    slot: tl.tensor,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-    WAYS: tl.constexpr,
-    ROPE_DIM: tl.constexpr,
-    CACHE_PAGE: tl.constexpr,
-    FORMAT: tl.constexpr,
-    FOLDED: tl.constexpr,
-) -> tuple[tl.tuple, tl.tuple, tl.tensor, tl.tensor]:
-    """The slots' rows as stored, or zeros: the tiles, any scales, the rotary part, and each row's largest scale."""
-    latent, page_stride, row_stride = pages
-    picked = slot >= 0
-    if CACHE_PAGE == 0:
-        row = latent + slot.to(tl.int64) * row_stride
-    else:
-        row = latent + (slot // CACHE_PAGE).to(tl.int64) * page_stride + (slot % CACHE_PAGE).to(tl.int64) * row_stride
-    tiles, scales, rope_row = (), (), row + DIM
-    for tile in tl.static_range((DIM + TILE - 1) // TILE):
-        start = (row + tile * TILE).to(tl.pointer_type(tl.uint16)) if WAYS == 2 else row + tile * TILE
-        tiles += (_values(start, picked, (DIM - tile * TILE) // WAYS, TILE // WAYS),)
-        if FORMAT == "fp8":
-            scales += (tl.load(rope_row.to(tl.pointer_type(tl.float32)) + tile, picked, 0.0),)
-    largest = _largest(scales)
-    if FOLDED:  # by a load of its own, or Triton would load every scale again in the layout of the logits
-        largest = tl.max(_values(rope_row.to(tl.pointer_type(tl.float32)), picked, DIM // TILE, 4), 1)
-        largest = tl.maximum(largest, _LEAST_SCALE)
-    if FORMAT == "fp8":
-        rope_row = (rope_row + DIM // TILE * 4).to(tl.pointer_type(tl.bfloat16))
-    return tiles, scales, _values(rope_row, picked, ROPE_DIM, _padded(ROPE_DIM)), largest
-
-
-@triton.constexpr_function
-def _padded(size: int) -> int:
-    return 1 << (max(size, 16) - 1).bit_length()
-
-
-@triton.jit
-def _largest(scales: tl.tuple) -> tl.tensor:
-    largest = _LEAST_SCALE
-    for tile in tl.static_range(len(scales)):
-        largest = tl.maximum(largest, scales[tile])
-    return largest
-
-
-@triton.jit
-def _inverse(scales: tl.tensor, POWERS_OF_TWO: tl.constexpr) -> tl.tensor:
-    return (
-        ((254 << 23) - scales.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True) if POWERS_OF_TWO else 1 / scales
-    )
-
-
-@triton.jit
-def _values(rows: tl.tensor, picked: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    dims = tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows[:, None] + dims, picked[:, None] & (dims < DIM), 0)
-
-
-@triton.jit
-def _operand(values: tl.tensor, FNUZ: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    return fp8.decode(values, FNUZ, NATIVE) if values.dtype == tl.uint8 else values
-
-
-@triton.jit
-def _rope_dot(keys: tl.tensor, query: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
-    """Keys times queries. Against bf16 keys, an fp16 query is the exact sum of two bf16."""
-    if query.dtype == keys.dtype:
-        dots = _dot(keys, query, None, KEY_AXIS)
-    else:
-        high = query.to(tl.float32).to(tl.bfloat16)
-        low = (query.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
-        dots = _dot(keys, high, _dot(keys, low, None, KEY_AXIS), KEY_AXIS)
-    return dots
