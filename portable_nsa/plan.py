@@ -54,6 +54,7 @@ class Plan(handles.Owner):
         self._problem = problem._replace(plan=shape)
         self._kernel = choose("plan", self._problem)
         self._tokens, self._device = Tokens.allocate(shape, table.detach(), record), table.device
+        self._tokens.memo.batch_invariant = problem.batch_invariant
         self._signature = arguments.interned(self._problem, self._device)
         self._table, self._table_address = table, table.data_ptr()
         self._captured: set[Batch] = set()  # a graph that plans one reads its tensors at each replay
@@ -96,6 +97,7 @@ class Plan(handles.Owner):
                 ends_early=batch._ends_early,
             )
             self._kernel.run(call)
+            self._tokens.memo.refresh(self._tokens, batch.num_tokens, batch.num_requests)
             if capturing(self._device):
                 self._captured.add(batch)
         self._batch, self._updated_at = batch, commits.now()

@@ -69,7 +69,7 @@ def test_a_small_batch_on_a_whole_card_is_split_only_as_aiter_allows(installed, 
 @pytest.mark.parametrize("provider", ["trtllm", "aiter"])
 def test_padding_trees_and_junk_picks_in_several_calls(installed, monkeypatch, provider):
     monkeypatch.setattr(trtllm, "_MOST_TOKENS", 4)
-    monkeypatch.setattr(aiter, "_MOST_TOKENS", 4)
+    monkeypatch.setattr(aiter.aiter_attention, "_MOST_TOKENS", 4)
     config, random = nsa.Config(5, 32, 0.1), torch.Generator().manual_seed(0)
     cache = nsa.Cache.allocate(config, 3, page_size=96, latent_format="plain")
     cache.latent.normal_(generator=random)[0] = torch.nan  # slot 0 stands in for an empty list

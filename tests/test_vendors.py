@@ -34,7 +34,8 @@ SERVED = {
     "deepgemm": """
         select/mixed select/tree select/tree-64-heads select/24-heads select/int64-table select/page-stride
         select/many-passes select/workspace-of-one-row select/strided-with-out select/pages-outside-cache
-        select/plan-larger-than-batch faults/only-padding
+        select/plan-larger-than-batch faults/only-padding select/slot-table select/slots-that-nearly-make-pages
+        select/3-drafts select/batch-invariant select/equal-scores
     """,
     "flashinfer": """
         topk/ties topk/close topk/not-finite topk/k-77 topk/lengths-around-k topk/narrower-than-k topk/unaligned-rows
@@ -74,12 +75,12 @@ def test_flashmla_takes_a_long_step_in_parts(monkeypatch):
     [
         ("flashmla", "attend/fp16", "needs bf16 queries"),
         ("flashmla", "attend/raw", "not 'fp8_raw'"),
-        ("flashmla", "attend/fnuz", "needs e4m3fn"),
+        ("flashmla", "attend/fnuz", "needs torch.float8_e4m3fn"),
         ("flashmla", "attend/no-rope", r"needs rows of 512 \+ 64 values"),
         ("flashmla", "attend/page-stride-unaligned", "needs rows on 16-byte boundaries"),
         ("flashmla", "attend/batch-invariant", "splits a token's picks"),
         ("deepgemm", "select/preshuffled", "takes 'fp8' index keys"),
-        ("deepgemm", "select/slot-table", "needs a cache and a table with pages of 64"),
+        ("deepgemm", "select/slot-table-page-size-128", "needs a cache with pages of 64"),
         ("deepgemm", "select/128-heads", "needs at most 64 index heads"),
         ("flashinfer", "topk/k-5000", "needs a k of at most 2048"),
     ],
@@ -93,8 +94,8 @@ def test_the_adapter_objects_to_what_it_cannot_serve(provider, case, reason):
     ("decode", "reason"),
     [
         (lambda q, indices: None, "from before 2026"),
-        (lambda q, attn_sink, enable_batch_invariant: None, "no Hopper kernels"),
-        (lambda q, attn_sink, enable_batch_invariant, use_legacy: None, "no Hopper kernels"),
+        (lambda q, attn_sink, enable_batch_invariant: None, "no kernels for rows"),
+        (lambda q, attn_sink, enable_batch_invariant, use_legacy: None, "no kernels for rows"),
     ],
 )
 def test_other_builds_of_flashmla_are_refused(libraries, decode, reason):

@@ -1,7 +1,7 @@
-"""FlashMLA's sparse attention on Hopper: its decode kernel for "fp8" rows, and its prefill kernel for bf16 rows.
+"""FlashMLA's sparse attention on Hopper and Blackwell.
 
-It takes 64 or 128 heads and cache rows that it does not check, and gives a token without picks an lse of +inf. So one
-launch before it pads the queries and turns picks into checked rows, and one after it writes the contract's outputs.
+Its decode kernel reads "fp8" rows, and its prefill kernel bf16 rows. The second is twice as fast, so a prefill over
+"fp8" rows widens its contexts first. Both take 64 or 128 heads, and give a token without picks an lse of +inf.
 """
 
 import functools
@@ -17,72 +17,71 @@ from torch import Tensor
 
 from ...devices.target import Target
 from ...errors import UnsupportedError
-from ...kernels import visibility
-from ...kernels.launch import blocks, launchable, strided
+from ...kernels import fp8, visibility
+from ...kernels.launch import blocks, launchable
 from ...ops import AttendCall, Kernel, Kernels, Problem
-from ..shared import vendor
+from ..shared import attend as shared
+from ..shared import runs, vendor
+from ..shared.attend import NOPE, ROPE, Addressing
+from . import toolkit
 
-_NOPE, _ROPE = 512, 64
 _HEAD_TILE, _PICK_TILE = 64, 128
 _DECODE_TOKENS = 1024  # in one call, which allocates fp32 partial outputs for all of them
-_PARTS = 8  # programs that share a token, before and after
+_PREFILL_TOKENS = 64  # of a request, on average
+_ROWS_PER_TOKEN = 512  # widening that many takes less than the prefill kernel saves on one token
+_PROGRAMS_PER_UNIT = 8
+_WIDENED = tl.constexpr(8)  # rows in one step of a program
 
 
 def load(target: Target) -> Kernels:
-    attend = _Attend(vendor.library("flash_mla"))
-    return {"attend": Kernel(attend, objections, latent_formats=("plain", "fp8"))}
+    attend = _Attend(vendor.library("flash_mla"), target.units)
+    return {"attend": Kernel(attend, objections, shared.exact_in_bf16, latent_formats=("plain", "fp8"))}
 
 
 def objections(problem: Problem) -> list[str]:
-    config, cache, placement = problem.config, problem.cache, problem.placement
-    assert config and cache and placement
-    fp8 = cache.latent_format == "fp8"
-    return vendor.unmet(
-        [
-            ((config.latent_dim, config.rope_dim) == (_NOPE, _ROPE), "needs rows of 512 + 64 values"),
-            (config.heads <= 2 * _HEAD_TILE, "needs at most 128 heads"),
-            (problem.dtype == torch.bfloat16, "needs bf16 queries"),
-            (not fp8 or cache.fp8 == torch.float8_e4m3fn, "needs e4m3fn"),
-            (placement.latent_alignment == 16, "needs rows on 16-byte boundaries"),
-            (not (fp8 and problem.batch_invariant), "splits a token's picks by the size of the batch"),
+    assert problem.cache and problem.placement
+    needs = [(not problem.batch_invariant, "splits a token's picks by the size of the batch")]
+    if toolkit.is_blackwell(problem.target):
+        needs += [
+            (problem.power_of_two_scales, "keeps only the exponent of a scale, so it needs power_of_two_scales"),
+            (problem.placement.latent_contiguous, "needs a contiguous cache"),
         ]
-    )
+    return shared.common_objections(problem) + vendor.unmet(needs if problem.cache.latent_format == "fp8" else [])
 
 
 class _Attend:
-    def __init__(self, library: ModuleType) -> None:
+    def __init__(self, library: ModuleType, units: int) -> None:
         options = inspect.signature(library.flash_mla_with_kvcache).parameters
         if "attn_sink" not in options:
             raise UnsupportedError("this FlashMLA is from before 2026, and its lse is in another base")
-        # Upstream dropped Hopper when it added enable_batch_invariant. SGLang's build keeps it behind a flag.
+        # Upstream dropped Hopper and these rows as it added enable_batch_invariant. SGLang's build keeps them.
         if not (library.has_legacy() if "use_legacy" in options else "enable_batch_invariant" not in options):
             cause = getattr(getattr(library, "_loader", None), "_LEGACY_UNAVAILABLE", "sgl-flash-mla keeps them")
-            raise UnsupportedError(f"this FlashMLA has no Hopper kernels: {cause}")
+            raise UnsupportedError(f"this FlashMLA has no kernels for rows of 512 + 64 values: {cause}")
         flags = {"use_legacy": True} if "use_legacy" in options else {}
         self._decode = functools.partial(library.flash_mla_with_kvcache, is_fp8_kvcache=True, **flags)
         self._prefill = functools.partial(library.flash_mla_sparse_fwd, **flags)
-        self._schedules = _Schedules(library.get_mla_metadata)
+        self._schedules, self._units = _Schedules(library.get_mla_metadata), units
 
     def __call__(self, call: AttendCall) -> None:
-        rows, page_step, row_step = _as_rows(call.cache.latent_pages)
-        fp8 = rows.dtype == torch.uint8
-        step = _DECODE_TOKENS if fp8 else call.limit
-        for first in range(0, call.limit, step):
-            stop = min(first + step, call.limit)
-            q, picks = _prepare(call, first, stop, page_step, row_step)
-            if fp8:
-                out, lse = self._schedules.run(
-                    (q.device, *q.shape, picks.shape[2]), self._decoder(call, q, rows, picks)
-                )
+        rows, addressing = _widened(call, self._units) if _worth_widening(call) else _as_rows(call.cache.latent_pages)
+        decodes = rows.dtype == torch.uint8
+        heads = blocks(call.out.shape[1], _HEAD_TILE) * _HEAD_TILE
+        width = blocks(call.picks.shape[1], _PICK_TILE) * _PICK_TILE
+        for which in vendor.chunks(call.limit, _DECODE_TOKENS if decodes else call.limit):
+            staged = shared.stage(call, which, heads, width, addressing=addressing, overlap=not call.batch_invariant)
+            q, picks = staged.q, staged.rows.unsqueeze(1)
+            if decodes:
+                out, lse = self._schedules.run((q.device, *q.shape, width), self._decoder(call, q, rows, picks))
             else:
                 out, _, lse = self._prefill(q, rows, picks, call.scale)
-            _finish(call, first, len(call.out) if stop == call.limit else stop, out.view(len(q), -1, _NOPE), lse)
+            shared.deliver(call, which, out.view(len(q), heads, NOPE), lse=lse)
 
     def _decoder(self, call: AttendCall, q: Tensor, rows: Tensor, picks: Tensor) -> Callable[[Any], Any]:
         # Each token is a request, and each row a page.
         pages = rows.as_strided((len(rows), 1, *rows.shape[1:]), (rows.stride(0), rows.shape[2], *rows.stride()[1:]))
         return functools.partial(
-            self._decode, q.unsqueeze(1), pages, None, None, _NOPE, softmax_scale=call.scale, indices=picks
+            self._decode, q.unsqueeze(1), pages, None, None, NOPE, softmax_scale=call.scale, indices=picks
         )
 
 
@@ -107,8 +106,8 @@ class _Schedules:
         return result
 
 
-def _as_rows(pages: Tensor | None) -> tuple[Tensor, int, int]:
-    """The cache as [rows, 1, width] with one stride, and the rows from page to page and from slot to slot.
+def _as_rows(pages: Tensor | None) -> tuple[Tensor, Addressing]:
+    """The cache as [rows, 1, width] with one stride.
 
     Where pages have gaps between them the view's rows overlap, and only some of them are slots.
     """
@@ -119,93 +118,56 @@ def _as_rows(pages: Tensor | None) -> tuple[Tensor, int, int]:
     rows = ((count - 1) * page_stride + (size - 1) * row_stride) // unit + 1
     if rows >= 2**31:
         raise UnsupportedError(f"flashmla cannot address this cache: its strides {pages.stride()} need 64-bit rows")
-    return pages.as_strided((rows, 1, width), (unit, width, 1)), page_stride // unit, row_stride // unit
+    return pages.as_strided((rows, 1, width), (unit, width, 1)), Addressing(page_stride // unit, row_stride // unit)
 
 
-def _prepare(call: AttendCall, first: int, stop: int, page_step: int, row_step: int) -> tuple[Tensor, Tensor]:
-    """The padded queries [tokens, heads, 576], and the rows that they attend to [tokens, 1, width]."""
-    tokens, nope, rope, picks = call.tokens, call.q_nope[first:stop], call.q_rope[first:stop], call.picks[first:stop]
-    heads, width = blocks(nope.shape[1], _HEAD_TILE) * _HEAD_TILE, blocks(picks.shape[1], _PICK_TILE) * _PICK_TILE
-    whole = rope.stride() == nope.stride() and rope.data_ptr() == nope.data_ptr() + _NOPE * nope.element_size()
-    usable = whole and heads == nope.shape[1] and rope.untyped_storage() is nope.untyped_storage()
-    shape = len(nope), heads, _NOPE + _ROPE
-    q = nope.as_strided(shape, nope.stride()) if usable and min(nope.stride()) > 0 else nope.new_empty(shape)
-    rows = picks.new_empty((len(nope), 1, width))
-    _gather_inputs[(len(nope), _PARTS)](
-        *(strided(nope, 2), strided(rope, 2), q, nope.shape[1]),
-        *(picks, picks.stride(0), picks.shape[1], rows, width, first),
-        *(visibility.facts_of(tokens, call.cache.num_slots), call.cache.page_size, page_step, row_step),
-        HEADS=0 if q.data_ptr() == nope.data_ptr() else heads // _PARTS,
-    )
-    return q, rows
-
-
-def _finish(call: AttendCall, first: int, stop: int, results: Tensor, sums: Tensor) -> None:
-    """Writes rows `first` to `stop` of the call's outputs. Those past `results` are padding."""
-    out, (count, heads, _) = call.out[first:stop], results.shape
-    _write_outputs[(len(out), blocks(out.shape[1], _PARTS))](
-        *(results, sums, *sums.stride()[:2], count, heads),
-        *(strided(out, 2), out.shape[1], None if call.lse is None else call.lse[first:], call.sink),
-        HEADS=_PARTS,
+def _worth_widening(call: AttendCall) -> bool:
+    """Only the device knows the contexts, so it is judged, and sized, by the longest that the table allows."""
+    limits = call.tokens.limits
+    most_rows = limits.max_requests * limits.capacity
+    return (
+        call.cache.layout.latent_format == "fp8"
+        and call.tokens.memo.tokens_each >= _PREFILL_TOKENS
+        and 0 < most_rows <= min(call.limit * _ROWS_PER_TOKEN, limits.workspace_bytes // (2 * (NOPE + ROPE)))
     )
 
 
-@launchable("q")
-def _gather_inputs(
-    nope: tl.tuple,
-    rope: tl.tuple,
-    q: tl.tensor,
-    heads: tl.int32,
-    picks: tl.tensor,
-    picks_stride: tl.int64,
-    given: tl.int32,
-    rows_out: tl.tensor,
-    width: tl.int32,
-    first: tl.int32,
+def _widened(call: AttendCall, units: int) -> tuple[Tensor, Addressing]:
+    """The requests' contexts end to end in bf16, [rows, 1, 576]."""
+    tokens, cache, pages = call.tokens, call.cache, call.cache.latent_pages
+    assert pages is not None
+    laid = runs.of(tokens, cache.num_slots)
+    rows = call.out.new_empty((tokens.limits.max_requests * tokens.limits.capacity, 1, NOPE + ROPE))
+    _widen[(len(laid.rows), _PROGRAMS_PER_UNIT * units)](
+        *(pages, *pages.stride()[:2], cache.page_size, rows, laid.rows, laid.offsets, laid.lengths),
+        visibility.facts_of(tokens, cache.num_slots),
+    )
+    return rows, Addressing(0, starts=laid.starts)
+
+
+@launchable("pages", "page_stride", "slot_stride", "out")
+def _widen(
+    pages: tl.tensor,
+    page_stride: tl.int64,
+    slot_stride: tl.int64,
+    page_size: tl.int32,
+    out: tl.tensor,
+    rows: tl.tensor,
+    offsets: tl.tensor,
+    lengths: tl.tensor,
     facts: tl.tuple,
-    cache_page: tl.int32,
-    page_step: tl.int32,
-    row_step: tl.int32,
-    HEADS: tl.constexpr,
 ) -> None:
-    """A program takes a share of one token's picks, and HEADS of its padded heads."""
-    local, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    for start in range(part * 256, width, parts * 256):
-        column = start + tl.arange(0, 256)
-        pick = tl.load(picks + local * picks_stride + column, column < given, -1)
-        slot = visibility.locate_picks(facts, first + local, True, pick)
-        row = slot // cache_page * page_step + slot % cache_page * row_step
-        tl.store(rows_out + local * width + column, tl.where(slot < 0, -1, row), column < width)
-    if HEADS > 0:
-        head = (part * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
-        target, wide, narrow = q + (local * parts * HEADS + head) * 576, tl.arange(0, 512), tl.arange(0, 64)
-        tl.store(target + wide, tl.load(nope[0] + local * nope[1] + head * nope[2] + wide, head < heads, 0.0))
-        tl.store(target + 512 + narrow, tl.load(rope[0] + local * rope[1] + head * rope[2] + narrow, head < heads, 0.0))
-
-
-@launchable("results")
-def _write_outputs(
-    results: tl.tensor,
-    sums: tl.tensor,
-    sums_token: tl.int64,
-    sums_head: tl.int64,
-    count: tl.int32,
-    padded_heads: tl.int32,
-    out: tl.tuple,
-    heads: tl.int32,
-    lse_out: tl.tensor,
-    sink: tl.tensor,
-    HEADS: tl.constexpr,
-) -> None:
-    """A program takes HEADS of one token."""
-    token, head = tl.program_id(0).to(tl.int64), (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
-    real, column = head < heads, tl.arange(0, 512)
-    lse = tl.load(sums + token * sums_token + head * sums_head, real & (token < count), float("inf"))
-    attended = lse != float("inf")
-    values = tl.load(results + (token * padded_heads + head[:, None]) * 512 + column, attended[:, None], 0.0)
-    if sink is not None:
-        share = tl.where(attended, tl.sigmoid(lse - tl.load(sink + head, real, 0.0)), 0.0)
-        values = (values.to(tl.float32) * share[:, None]).to(values.dtype)
-    tl.store(out[0] + token * out[1] + head[:, None] * out[2] + column, values, real[:, None])
-    if lse_out is not None:
-        tl.store(lse_out + token * heads + head, tl.where(attended, lse, float("-inf")), real)
+    """A program takes a share of one run's rows. It skips a slot outside the cache, which `stage` never lists."""
+    run, wide, narrow = tl.program_id(0), tl.arange(0, 128)[None, :], tl.arange(0, 64)[None, :]
+    row, offset, length = tl.load(rows + run), tl.load(offsets + run), tl.load(lengths + run)
+    for first in range(tl.program_id(1) * _WIDENED, length, tl.num_programs(1) * _WIDENED):
+        position = first + tl.arange(0, _WIDENED)[:, None]
+        slot = visibility.locate(facts, row, position, position < length).to(tl.int64)
+        source, inside = pages + slot // page_size * page_stride + slot % page_size * slot_stride, slot >= 0
+        target = out + (offset + position).to(tl.int64) * 576
+        for tile in tl.static_range(4):
+            values = fp8.decode(tl.load(source + tile * 128 + wide, inside, 0), False, False).to(tl.float32)
+            scale = tl.load((source + 512).to(tl.pointer_type(tl.float32)) + tile, inside, 0.0)
+            tl.store(target + tile * 128 + wide, values * scale, inside)
+        rotary = tl.load((source + 528).to(tl.pointer_type(tl.bfloat16)) + narrow, inside)
+        tl.store(target + 512 + narrow, rotary, inside)

@@ -16,7 +16,7 @@ from ..shared import vendor
 
 _PAGES = (64, 32)
 _PICK_MULTIPLE = 4
-_MOST_TOKENS = 4096  # in one call, which copies their queries and outputs
+_MOST_TOKENS = 4096  # in one call, which may copy their queries and outputs
 _WORKSPACE_BYTES = 128 << 20  # the size that its source calls typical; it does not check the scratch that it takes
 _QK_NOPE_DIM = 128  # a required argument that this path ignores
 
@@ -48,19 +48,18 @@ def attend(decode: Callable[..., Any], units: int, call: AttendCall) -> None:
     heads, width = padded(call.out.shape[1], 8), blocks(call.picks.shape[1], _PICK_MULTIPLE) * _PICK_MULTIPLE
     workspace = call.picks.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
     for which in vendor.chunks(call.limit, _MOST_TOKENS):
-        q = shared.queries(call, which, heads, pages.dtype)
-        slots, out = call.picks.new_full((len(q), 1, width), -1), call.out.new_empty((len(q), heads, shared.NOPE))
-        counts = shared.list_slots(call, which, slots, torch.arange(0, slots.numel(), width, device=q.device))
-        semaphores = call.picks.new_zeros(blocks(max(len(q) * heads, units), 8) * 8)
+        semaphores = call.picks.new_empty(blocks(max((which.stop - which.start) * heads, units), 8) * 8)
+        staged = shared.stage(call, which, heads, width, dtype=pages.dtype, compact=True, zeroed=semaphores)
+        out = shared.destination(call, which, heads)
         decode(
-            query=q.unsqueeze(1),
+            query=staged.q.unsqueeze(1),
             kv_cache=pages,
             workspace_buffer=workspace,
             qk_nope_head_dim=_QK_NOPE_DIM,
             kv_lora_rank=shared.NOPE,
             qk_rope_head_dim=shared.ROPE,
-            block_tables=slots,
-            seq_lens=counts.clamp(min=1),
+            block_tables=staged.rows.unsqueeze(1),
+            seq_lens=staged.lengths,
             max_seq_len=width,
             sparse_mla_top_k=width,
             out=out.unsqueeze(1),
@@ -68,4 +67,4 @@ def attend(decode: Callable[..., Any], units: int, call: AttendCall) -> None:
             backend="trtllm-gen",
             multi_ctas_kv_counter_buffer=semaphores.view(torch.uint8),
         )
-        shared.deliver(call, which, out, counts)
+        shared.deliver(call, which, out, counts=staged.counts)

@@ -1,11 +1,13 @@
 """The per-token facts that the planner writes and every kernel reads."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
 
 from .faults import FaultRecord
+from .memo import StepMemo
 from .schedule import PlanLimits, ScoreSchedule
 
 
@@ -42,6 +44,10 @@ class Tokens(TokenFacts, ScoreSchedule):
     """All that the planner writes."""
 
     request_stops: Tensor  # int64 [max_requests], the planner's own: the running sum of new_lens
+
+    @functools.cached_property
+    def memo(self) -> StepMemo:
+        return StepMemo(self.limits.max_tokens / max(1, self.limits.max_requests))
 
     @classmethod
     def allocate(cls, shape: PlanLimits, table: Tensor, record: FaultRecord) -> "Tokens":
