@@ -10,10 +10,11 @@ import portable_nsa as nsa
 from portable_nsa.devices import target
 from portable_nsa.devices.target import Target
 from portable_nsa.ops import Kernel, Problem
-from portable_nsa.runtime import dispatch, providers
+from portable_nsa.runtime import dispatch, providers, selfcheck
 from portable_nsa.runtime.providers import Provider
 
 CONFIG = nsa.Config.preset("glm-5", tp=8)
+STAGES = ("score", "topk", "attend")
 
 
 def card(arch):
@@ -98,7 +99,7 @@ def test_a_forced_choice_never_falls_back(choose):
         choose("sm_100", "vendor", 512)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120", "sm_130", "gfx90a"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_130", "gfx90a"])
 def test_a_gpu_without_kernels_of_its_own_gets_the_shared_ones(arch, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv(dispatch.SELF_CHECK_VARIABLE, "0")  # the card is not here
@@ -106,6 +107,74 @@ def test_a_gpu_without_kernels_of_its_own_gets_the_shared_ones(arch, monkeypatch
     for operation, problem in attn._problems(plan, cache).items():
         chosen = dispatch.choose(operation, dispatch.normalise("native"), problem._replace(target=card(arch)))[0]
         assert chosen in ("portable", card(arch).vendor), operation
+
+
+@pytest.fixture
+def stages(forget, monkeypatch):
+    """Who serves score, top-k and attend, among the real list of providers with every library installed."""
+    offered = {"hopper": STAGES, "blackwell": STAGES[1:], "deepgemm": ("score",), "flashinfer": ("topk",)}
+    offered |= dict.fromkeys(("flashmla", "trtllm", "trtllm-fp8"), ("attend",))
+    traits, checked = {"trtllm": {"latent_formats": ("plain",)}, "trtllm-fp8": {"rounds_queries": True}}, []
+
+    def load(provider, *_):
+        return dict.fromkeys(offered.get(provider.name, STAGES), Kernel(provider.name, **traits.get(provider.name, {})))
+
+    def check(operation, kernel, *_):
+        checked.append(kernel.run)
+        return "wrong" if kernel.run in stages.failing else None
+
+    def stages(target, kernels="auto"):
+        attn, plan, cache = layer()
+        problems = attn._problems(plan, cache)
+        with monkeypatch.context() as patch:
+            patch.setattr(providers, "_load", load)
+            patch.setattr(selfcheck, "failure", check)
+            given = dispatch.normalise(kernels)
+            return " ".join(dispatch.choose(name, given, problems[name]._replace(target=target))[0] for name in STAGES)
+
+    stages.traits, stages.checked, stages.failing = traits, checked, ()
+    monkeypatch.delenv(dispatch.SELF_CHECK_VARIABLE, raising=False)
+    return stages
+
+
+@pytest.mark.parametrize(
+    ("target", "auto", "native"),
+    [
+        (card("sm_90"), "hopper hopper hopper", "hopper hopper hopper"),
+        (card("sm_90")._replace(rehearses=True), "deepgemm blackwell flashmla", "cuda blackwell blackwell"),
+        (card("sm_100"), "deepgemm blackwell flashmla", "cuda blackwell blackwell"),
+        (card("sm_103"), "deepgemm blackwell flashmla", "cuda blackwell blackwell"),
+        (card("sm_120"), "cuda blackwell blackwell", "cuda blackwell blackwell"),
+        (card("sm_80"), "cuda flashinfer cuda", "cuda cuda cuda"),
+        (card("gfx950"), "aiter aiter aiter", "rocm rocm rocm"),
+    ],
+)
+def test_a_library_serves_after_its_self_check_wherever_ours_are_not_known_to_win(stages, target, auto, native):
+    assert (stages(target), stages(target, "native")) == (auto, native)
+    assert set(stages.checked) == (set() if target.kind == "sm_90" else {*auto.split(), *native.split()})
+
+
+@pytest.mark.parametrize("trait", [{"rounds_queries": True}, {"preferred": lambda problem: False}])
+def test_auto_leaves_out_a_library_that_may_miss_the_bound(stages, trait):
+    stages.traits["flashmla"] = trait
+    assert stages(card("sm_100")) == "deepgemm blackwell blackwell"
+    assert stages(card("sm_100"), {"attend": "flashmla"}).endswith("flashmla")
+
+
+def test_a_library_that_fails_its_self_check_steps_aside(stages):
+    stages.failing = ("deepgemm",)
+    with pytest.warns(RuntimeWarning, match="deepgemm steps aside from 'score'"):
+        assert stages(card("sm_100")) == "cuda blackwell flashmla"
+
+
+@pytest.mark.parametrize(("major", "kind"), [(9, "rehearsal"), (10, "sm_100")])
+def test_only_hopper_can_stand_in_for_an_unmeasured_card(forget, monkeypatch, major, kind):
+    found = SimpleNamespace(multi_processor_count=100, shared_memory_per_block=1 << 16, major=major, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setenv(target.REHEARSAL_VARIABLE, "1")
+    device = target.of(torch.device("cuda", 0))
+    assert (device.arch, device.kind) == (f"sm_{major}0", kind)
 
 
 @pytest.mark.parametrize(

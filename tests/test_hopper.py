@@ -20,7 +20,8 @@ pytest.importorskip("cuda.bindings")
 from support.hopper import H100, KERNELS, launches
 
 import portable_nsa as nsa
-from portable_nsa.backends.cuda.hopper import attend, passes, score, topk
+from portable_nsa.backends.cuda.common import topk
+from portable_nsa.backends.cuda.hopper import passes, provider, score
 from portable_nsa.backends.cuda.jit import driver, nvrtc, structs
 from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
@@ -30,6 +31,7 @@ from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.execution import execute
 from portable_nsa.devices import target
 from portable_nsa.reference.compare import Mismatch
+from portable_nsa.tables import shape
 
 # The compiler only remarks on what costs most: serialised products, and register limits that it ignored.
 REMARKS = "warning|Performance Loss|ignored"
@@ -98,12 +100,14 @@ def attention_kernels():
     """Every variant of attention that the launch settings can choose, on the models' own cache and table."""
     config, programs = WORKLOADS["1"].config, set()
     batch = nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0])
-    shape = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.limits
+    limits = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.limits
+    attend = provider.load(H100)["attend"].run.__self__
     with launches():
         for latent_format in ("fp8", "plain"):
             layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format).layout
-            for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (None, *range(1, 1200))):
-                programs.add(attend._choose(heads, 64, shape, layout, tokens, H100, None).kernel)
+            for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (shape.LARGEST, *range(1, 1200))):
+                facts = shape.of_attend(config, layout, torch.bfloat16, tokens)._replace(heads=heads)
+                programs.add(attend.grid(facts, 64, limits, layout, None).kernel)
     return {variant(program): program for program in programs}
 
 

@@ -107,7 +107,7 @@ def tuned(forget, monkeypatch):
     kernels = dict(RIGHT)
     monkeypatch.setitem(sys.modules, "tuned_for_test", types.SimpleNamespace(load=lambda _: kernels))
     listed = [
-        providers.Provider("vendor", reference.__name__, native=False),
+        providers.Provider("vendor", reference.__name__, native=False, opt_in=True),
         providers.Provider("tuned", "tuned_for_test", native=True, general=True),
         providers.Provider("plain", reference.__name__, native=True, general=True),
         providers.find("reference"),
@@ -139,7 +139,7 @@ def test_a_right_provider_is_checked_once_at_set_up_and_never_in_a_step(tuned, m
     assert checked == list(OPERATIONS) and torch.equal(torch.get_rng_state(), random_state)
     explained = step(attn) + step(nsa.SparseAttention(replace(CONFIG, scale=0.3)))
     assert checked == list(OPERATIONS)
-    assert "attend: tuned" in explained and "not vendor: on gfx950 it serves only when named" in explained
+    assert "attend: tuned" in explained and "not vendor: it serves only when named" in explained
     assert "not plain: tuned comes first" in explained
 
 

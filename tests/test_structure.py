@@ -17,9 +17,9 @@ from portable_nsa.runtime import providers
 ROOT = Path(__file__).resolve().parent.parent
 # A module may import those of its own part, and of earlier ones.
 PARTS = [
-    *("errors", "devices", "inputs", "config", "contract", "cache", "batch", "ops", "plan"),
+    *("errors", "devices", "inputs", "config", "contract", "cache", "batch", "ops", "plan", "tables"),
     *("reference", "kernels", "backends", "runtime", "attention", "speculation", "__init__"),
-    *("integrations", "conformance", "bench", "demo", "cli", "__main__"),
+    *("integrations", "conformance", "bench", "tuning", "demo", "cli", "__main__"),
 ]
 
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import os
 from typing import NamedTuple
 
 import torch
 
 from . import hip
 
+REHEARSAL_VARIABLE = "PORTABLE_NSA_REHEARSE"  # 1 makes a Hopper card stand in for one that was never measured
+REHEARSAL = "rehearsal"
 _ALREADY_CURRENT = contextlib.nullcontext()
 
 
@@ -16,6 +19,13 @@ class Target(NamedTuple):
     arch: str  # exact: "cpu", "sm_90", "sm_120", "gfx950"
     units: int  # multiprocessors, or compute units
     shared_memory: int  # bytes that one block may use
+    name: str = ""  # the product's
+    rehearses: bool = False
+
+    @property
+    def kind(self) -> str:
+        """What providers and tables list this card as. Kernels are compiled for `arch`."""
+        return REHEARSAL if self.rehearses else self.arch
 
     @property
     def fp8(self) -> torch.dtype:
@@ -50,9 +60,12 @@ def capturing(device: torch.device) -> bool:
 def _gpu(index: int) -> Target:
     card = torch.cuda.get_device_properties(index)
     shared = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
+    name = getattr(card, "name", "")
     if torch.version.hip:
         arch = card.gcnArchName.partition(":")[0]
         if exact := hip.card(index, arch):
-            return Target("rocm", arch, exact.units, exact.shared_memory)
-        return Target("rocm", arch, card.multi_processor_count, shared)
-    return Target("cuda", f"sm_{card.major}{card.minor}", card.multi_processor_count, shared)
+            return Target("rocm", arch, exact.units, exact.shared_memory, name)
+        return Target("rocm", arch, card.multi_processor_count, shared, name)
+    arch = f"sm_{card.major}{card.minor}"
+    rehearses = arch == "sm_90" and os.environ.get(REHEARSAL_VARIABLE) == "1"
+    return Target("cuda", arch, card.multi_processor_count, shared, name, rehearses)

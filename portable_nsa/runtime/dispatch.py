@@ -10,6 +10,8 @@ from ..devices.target import Target, capturing
 from ..errors import InputError, UnsupportedError
 from ..inputs import arguments
 from ..ops import OPERATIONS, Kernel, Problem
+from ..tables import files, shape
+from ..tables.table import Rule
 from . import providers, selfcheck
 from .providers import MIXES, Provider
 
@@ -35,7 +37,7 @@ def normalise(kernels: Choice) -> tuple[str, ...]:
 def choose(operation: str, choices: tuple[str, ...], problem: Problem) -> tuple[str, Kernel]:
     """The provider's name and its kernel."""
     choice, refusals = choices[OPERATIONS.index(operation)], []
-    for provider in _candidates(choice):
+    for provider in _candidates(operation, choice, problem):
         kernel = _offer(provider, operation, choice, problem)
         if isinstance(kernel, str):
             refusals.append(f"  {provider.name}: {kernel}")
@@ -51,24 +53,28 @@ def choose(operation: str, choices: tuple[str, ...], problem: Problem) -> tuple[
 def explain(operation: str, choices: tuple[str, ...], problem: Problem) -> str:
     """Which provider serves the operation, and why each other one does not."""
     choice, chosen, lines = choices[OPERATIONS.index(operation)], None, []
-    for provider in dict.fromkeys([*providers.PROVIDERS, *_candidates(choice)]):
+    for provider in dict.fromkeys([*_candidates(operation, choice, problem), *providers.PROVIDERS]):
         kernel = _offer(provider, operation, choice, problem)
         reason = kernel if isinstance(kernel, str) else chosen and f"{chosen} comes first"
         if reason := reason or _unproven(provider, operation, problem.target, problem.config):
             lines.append(f"  not {provider.name}: {reason}")
         else:
             chosen = provider.name
+    if (rule := _rule(operation, problem)) and chosen in rule.providers:
+        launch = ", ".join(f"{name} {value}" for name, value in (rule.providers[chosen] or {}).items())
+        lines.insert(0, f"  tuned by {rule.source}{launch and f': {launch}'}")
     return "\n".join([f"{operation}: {chosen or 'none'}", *lines])
 
 
 def set_up(choices: tuple[str, ...], target: Target, config: Config) -> None:
-    """Self-checks the providers down to the first general one that passes, so that no step has to."""
+    """Self-checks the providers down to a general one that passes, and the table's fastest, so that no step has to."""
     for operation, choice in zip(OPERATIONS, choices, strict=True):
-        for provider in _candidates(choice):
-            if isinstance(_kernel(provider, operation, choice, target), str):
+        covered, fastest = False, files.table(target, False).leaders(operation)
+        for provider in _candidates(operation, choice, Problem(target)):
+            if covered and provider.name not in fastest:
                 continue
-            if not _unproven(provider, operation, target, config) and provider.general:
-                break
+            if not isinstance(_kernel(provider, operation, choice, Problem(target)), str):
+                covered |= not _unproven(provider, operation, target, config) and provider.general
 
 
 def operations(choice: str, target: Target) -> tuple[str, ...]:
@@ -87,23 +93,30 @@ def exclusion(provider: Provider, choice: str, target: Target) -> str | None:
     if choice != "auto":
         allowed = provider.native if choice == "native" else provider.name == choice
         return None if allowed else f"kernels='{choice}' rules it out"
-    if provider not in providers.PROVIDERS:
+    if provider not in providers.PROVIDERS or provider.opt_in:
         return "it serves only when named"
     if target.vendor == "cpu":
         return None if provider.name == "reference" else "a CPU uses the reference unless asked otherwise"
-    if provider.name == "reference":
-        return "a GPU uses it only when asked"
-    return None if provider.native or target.arch in provider.ran_on else f"on {target.arch} it serves only when named"
+    return "a GPU uses it only when asked" if provider.name == "reference" else None
 
 
-def _candidates(choice: str) -> list[Provider]:
-    named = None if choice in MIXES else providers.find(choice)
-    return [named] if named else providers.PROVIDERS
+def _candidates(operation: str, choice: str, problem: Problem) -> list[Provider]:
+    """Those that the card's table has measured change places among themselves. The others keep theirs."""
+    if choice not in MIXES and (named := providers.find(choice)):
+        return [named]
+    usual, rule = providers.ranked(operation, problem.target), _rule(operation, problem)
+    measured = [each for name in (rule.providers if rule else ()) for each in usual if each.name == name]
+    fastest_first = iter(measured)
+    return [next(fastest_first) if provider in measured else provider for provider in usual]
+
+
+def _rule(operation: str, problem: Problem) -> Rule | None:
+    return files.table(problem.target, problem.batch_invariant).rule(shape.of_problem(operation, problem))
 
 
 def _offer(provider: Provider, operation: str, choice: str, problem: Problem) -> Kernel | str:
     """The provider's kernel for this problem, or the objections to it."""
-    kernel = _kernel(provider, operation, choice, problem.target)
+    kernel = _kernel(provider, operation, choice, problem)
     if isinstance(kernel, str):
         return kernel
     if refusals := kernel.refusals(operation, problem):
@@ -111,21 +124,25 @@ def _offer(provider: Provider, operation: str, choice: str, problem: Problem) ->
     return kernel if choice == provider.name or kernel.preferred(problem) else "for this call it serves only when named"
 
 
-def _kernel(provider: Provider, operation: str, choice: str, target: Target) -> Kernel | str:
+def _kernel(provider: Provider, operation: str, choice: str, problem: Problem) -> Kernel | str:
     """The provider's kernel, or why it has none to offer whatever the call."""
-    if excluded := exclusion(provider, choice, target):
+    if excluded := exclusion(provider, choice, problem.target):
         return excluded
-    kernels = providers.load(provider, target)
-    if not isinstance(kernels, str):
-        return kernels.get(operation, f"has no '{operation}' kernel")
-    if choice in MIXES and provider.native and target.arch in provider.serves:
-        _warn_once(f"{provider.name} steps aside for slower kernels: {kernels}")
-    return kernels
+    kernels = providers.load(provider, problem.target, problem.batch_invariant)
+    if isinstance(kernels, str):
+        if choice in MIXES and provider.native and problem.target.kind in provider.serves:
+            _warn_once(f"{provider.name} steps aside for slower kernels: {kernels}")
+        return kernels
+    if operation not in kernels:
+        return f"has no '{operation}' kernel"
+    if choice in MIXES and kernels[operation].rounds_queries:
+        return "it computes in fp8, so it serves only when named"
+    return kernels[operation]
 
 
 def _unproven(provider: Provider, operation: str, target: Target, config: Config | None) -> str | None:
     """Why one of the project's providers may not serve where it has never been run."""
-    trusted = target.arch in provider.ran_on or provider is providers.REFERENCE or provider not in providers.PROVIDERS
+    trusted = target.kind in provider.ran_on or provider is providers.REFERENCE or provider not in providers.PROVIDERS
     if trusted or target.vendor == "cpu" or os.environ.get(SELF_CHECK_VARIABLE) == "0":
         return None
     return _self_check(provider, operation, target, selfcheck.model(operation, config))

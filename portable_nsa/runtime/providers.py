@@ -1,21 +1,24 @@
-"""Who offers kernels, in the order in which they are tried, and what each has been run on."""
+"""Who offers kernels, in which order they are tried, and what each has been run on."""
 
 import functools
 import importlib.metadata
 import pkgutil
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..devices.target import Target
+from ..devices.target import REHEARSAL, Target
 from ..errors import UnsupportedError
 from ..inputs import arguments
 from ..ops import OPERATIONS, Kernel, Kernels
+from ..tables import files
+from ..tables.table import Table
 
 # Other people's providers serve only where they are named: by their entry point, or as "module:package.provider".
 ENTRY_POINTS = "portable_nsa.providers"
 MODULE_PREFIX = "module:"
 MIXES = ("auto", "native")
 _HOPPER, _BLACKWELL, _CDNA = ("sm_90",), ("sm_100", "sm_103"), ("gfx950", "gfx942")
+_DATACENTRE = (*_HOPPER, *_BLACKWELL, REHEARSAL)
 
 
 class Provider(NamedTuple):
@@ -25,22 +28,34 @@ class Provider(NamedTuple):
     serves: tuple[str, ...] = ()  # exact architectures or whole vendors; none means any device
     ran_on: tuple[str, ...] = ()  # where it has passed conformance. On any other GPU it must pass a self-check
     general: bool = False  # whether it takes every usual call, so that those after it are seldom needed
+    wins: tuple[str, ...] = ()  # operations in which it beat the libraries, where both run the same code on any card
+    opt_in: bool = False  # whether it serves only when named
+    tunable: str = ""  # what has its `tuned(target, launches)` and `candidates(target, shape)`
+
+    def runs_on(self, target: Target) -> bool:
+        return not self.serves or target.kind in self.serves or target.vendor in self.serves
+
+
+def _own(name: str, module: str, tunable: str = "", **traits: Any) -> Provider:
+    return Provider(name, module, native=True, tunable=tunable or module, **traits)
 
 
 _CUDA, _ROCM = "portable_nsa.backends.cuda", "portable_nsa.backends.rocm"
+_TILINGS = "portable_nsa.backends.shared.tilings"
 REFERENCE = Provider("reference", "portable_nsa.reference.provider")
 PROVIDERS = [
-    Provider("hopper", f"{_CUDA}.hopper.provider", native=True, serves=_HOPPER, ran_on=_HOPPER),
-    Provider("cuda", f"{_CUDA}.tuned", native=True, serves=("cuda",), ran_on=_HOPPER, general=True),
-    Provider("rocm", f"{_ROCM}.tuned", native=True, serves=_CDNA, general=True),
-    Provider("portable", "portable_nsa.kernels.provider", native=True, ran_on=(*_HOPPER, "cpu"), general=True),
-    Provider("flashmla", f"{_CUDA}.flashmla", serves=_HOPPER, ran_on=_HOPPER),
-    Provider("deepgemm", f"{_CUDA}.deepgemm", serves=_HOPPER, ran_on=_HOPPER),
+    _own("hopper", f"{_CUDA}.hopper.provider", serves=_HOPPER, ran_on=_HOPPER),
+    _own("blackwell", f"{_CUDA}.blackwell", serves=(*_BLACKWELL, "sm_120", REHEARSAL), wins=("topk",)),
+    _own("cuda", f"{_CUDA}.tuned", f"{_TILINGS}:CUDA", serves=("cuda",), ran_on=_HOPPER, general=True),
+    _own("rocm", f"{_ROCM}.tuned", f"{_TILINGS}:ROCM", serves=_CDNA, general=True),
+    _own("portable", "portable_nsa.kernels.provider", f"{_TILINGS}:PORTABLE", ran_on=(*_HOPPER, "cpu"), general=True),
+    Provider("flashmla", f"{_CUDA}.flashmla", serves=_DATACENTRE, ran_on=_HOPPER),
+    Provider("deepgemm", f"{_CUDA}.deepgemm", serves=_DATACENTRE, ran_on=_HOPPER),
     Provider("flashinfer", f"{_CUDA}.flashinfer", serves=("cuda",), ran_on=_HOPPER),
     Provider("trtllm", f"{_CUDA}.trtllm:BF16", serves=_BLACKWELL),
-    Provider("trtllm-fp8", f"{_CUDA}.trtllm:FP8", serves=_BLACKWELL),
+    Provider("trtllm-fp8", f"{_CUDA}.trtllm:FP8", serves=_BLACKWELL, opt_in=True),
     Provider("aiter", f"{_ROCM}.aiter:BF16", serves=_CDNA),
-    Provider("aiter-fp8", f"{_ROCM}.aiter:FP8", serves=_CDNA),
+    Provider("aiter-fp8", f"{_ROCM}.aiter:FP8", serves=_CDNA, opt_in=True),
     REFERENCE,
 ]
 
@@ -48,6 +63,14 @@ PROVIDERS = [
 def every() -> list[Provider]:
     """The project's providers, then those that other packages have installed."""
     return [*PROVIDERS, *_installed()]
+
+
+def ranked(operation: str, target: Target) -> list[Provider]:
+    """The order without a table: the vendors' libraries come first, unless the project's kernels are known to win."""
+    own = [provider for provider in PROVIDERS if provider.native and provider.runs_on(target)]
+    if any(target.kind in provider.ran_on or operation in provider.wins for provider in own):
+        return PROVIDERS
+    return sorted(PROVIDERS, key=lambda provider: provider.native or provider is REFERENCE)
 
 
 def find(name: str) -> Provider | None:
@@ -58,14 +81,28 @@ def find(name: str) -> Provider | None:
     return own or next((provider for provider in _installed() if provider.name == name), None)
 
 
+def load(provider: Provider, target: Target, batch_invariant: bool = False) -> Kernels | str:
+    """A provider's kernels, with the launch settings of the card's table, or why it is unusable on this device."""
+    if not provider.runs_on(target):
+        served = " and ".join(name for name in provider.serves if name != REHEARSAL)
+        return f"serves {served}, not {target.kind}"
+    table = files.table(target, batch_invariant)
+    return _load(provider, target, table if provider.tunable and table.has_launches(provider.name) else None)
+
+
+def resolve(path: str) -> Any:
+    """Without a colon, `resolve_name` would take a module that fails to import for a missing attribute."""
+    return pkgutil.resolve_name(path if ":" in path else f"{path}:")
+
+
 @functools.cache
-def load(provider: Provider, target: Target) -> Kernels | str:
-    """A provider's kernels, or why it is unusable on this device."""
-    if provider.serves and target.arch not in provider.serves and target.vendor not in provider.serves:
-        return f"serves {' and '.join(provider.serves)}, not {target.arch}"
+def _load(provider: Provider, target: Target, table: Table | None) -> Kernels | str:
+    kernels: Kernels
     try:
-        # Without a colon, a module that fails to import would be taken for a missing attribute.
-        kernels: Kernels = pkgutil.resolve_name(provider.module + ":" * (":" not in provider.module)).load(target)
+        if table:
+            kernels = resolve(provider.tunable).tuned(target, table.launches(provider.name))
+        else:
+            kernels = resolve(provider.module).load(target)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # vendor libraries fail to load in many ways, and each is reported

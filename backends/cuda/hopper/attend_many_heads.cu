@@ -15,6 +15,8 @@
 #include "attend.cuh"
 #include "wgmma.cuh"
 
+static_assert(!RAW, "raw rows go to attend_few_heads.cu");
+
 constexpr int THREADS = 384, TILE = 64, PANEL_BYTES = 64 * 128, PANELS = DIM / 64 + ROPE / 64;
 constexpr int ROTARY = DIM / 64, WEIGHTS = ROTARY;  // panels
 constexpr int LEFT = 0, RIGHT = 1;                  // the halves of a stage

@@ -6,6 +6,7 @@ fills before each replay. So a graph depends on no tensor, and serves every laye
 
 import functools
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -13,13 +14,15 @@ from ....cache import Cache
 from ....contract.tokens import Tokens
 from ....devices.target import Target
 from ....ops import Problem, Relaunch, ScoreCall, address
+from ....tables.shape import Shape
+from ....tables.table import Launch
+from ..common.relay import RELAYED_PASS
+from ..common.topk import TOPK, Topk
 from ..jit.driver import Graph, current_stream
 from ..jit.program import Grid, Source, build_failures
 from ..jit.structs import Struct
-from . import score, topk
-from .relay import RELAYED_PASS
+from . import score
 from .score import SCORE
-from .topk import TOPK
 
 _MAILBOX_BYTES = SCORE.params.size + TOPK.params.size
 _MOST_PASSES = 1024  # bounds the driver's memory for a graph
@@ -28,18 +31,18 @@ _pack_post = _POST_PARAMS.packer("mailbox", "words")
 POST = Source(__package__, "post", (_POST_PARAMS,))
 
 
-def objections(problem: Problem) -> list[str]:
+def objections(launches: Callable[[Shape], Launch], problem: Problem) -> list[str]:
     """Those of scoring, and of the launch that comes before it."""
     assert problem.plan
-    if (reasons := score.objections(problem)) or problem.plan.schedule.passes == 1:
+    if (reasons := score.objections(launches, problem)) or problem.plan.schedule.passes == 1:
         return reasons
     return build_failures(POST.variant(problem.target.arch))
 
 
-def select(target: Target, call: ScoreCall) -> Relaunch:
+def select(target: Target, launches: Callable[[Shape], Launch], topk: Topk, call: ScoreCall) -> Relaunch:
     passes, device = call.passes, call.cache.device.index
-    scoring, pack_score = score.prepare(target, call)
-    picking, pack_topk = topk.prepare(target, call.packed(call.out, 0))  # packed scores have no sizes to read
+    scoring, pack_score = score.prepare(target, launches, call)
+    picking, pack_topk = topk.prepare(call.packed(call.out, 0))  # packed scores have no sizes to read
 
     def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
         scratch = score.new_scratch(tokens)

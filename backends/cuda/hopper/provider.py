@@ -1,20 +1,52 @@
-"""The "hopper" provider: a layer's four kernels in CUDA C++, for the models' own geometry in bf16."""
+"""The "hopper" provider: a layer's four kernels in CUDA C++, for the models' own geometry in bf16.
+
+Their launch settings are in tables/sm_90.json.
+"""
 
 import functools
 
 from ....devices.target import Target
 from ....ops import Kernel, Kernels
+from ....tables import files
+from ....tables.shape import Shape
+from ....tables.table import Launch, Launches, Table
+from ..common import attend, store, support, topk
 from ..jit import nvrtc
-from . import attend, passes, score, store, topk
+from ..jit.program import Source
+from ..jit.tokens import TOKENS
+from . import passes, score, wgmma
+
+MANY_HEADS = Source(__package__, "attend_many_heads", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()})
 
 
 def load(target: Target) -> Kernels:
+    return tuned(target, lambda shape: None)
+
+
+def tuned(target: Target, launches: Launches) -> Kernels:
     nvrtc.version()  # raises where NVRTC is missing
-    select = functools.partial(passes.select, target)
-    kernel = functools.partial(Kernel, latent_formats=("plain", "fp8"), index_formats=("fp8", "fp8_preshuffled"))
+    shipped = Table(files.shipped("sm_90"), target.units).launches("hopper")
+
+    def launch(shape: Shape) -> Launch:
+        found = launches(shape) or shipped(shape)
+        assert found, "the package's table covers every shape"
+        return found
+
+    picking, attention = topk.Topk(target, launch, relayed=True), attend.Attend(target, launch, MANY_HEADS)
+    select = functools.partial(passes.select, target, launch, picking)
+    scoring = functools.partial(score.run, target, launch), functools.partial(passes.objections, launch)
     return {
-        "store": kernel(functools.partial(store.run, target), store.objections),
-        "score": kernel(functools.partial(score.run, target), passes.objections, packs=True, select=select),
-        "topk": kernel(functools.partial(topk.run, target), topk.objections, select=select),
-        "attend": kernel(functools.partial(attend.run, target), attend.objections),
+        "store": store.kernel(target),
+        "score": Kernel(*scoring, packs=True, select=select, index_formats=support.INDEX_FORMATS),
+        "topk": Kernel(picking.run, picking.objections, select=select),
+        "attend": Kernel(attention.run, attention.objections),
     }
+
+
+def candidates(target: Target, shape: Shape) -> list[Launch]:
+    if shape.operation == "score":
+        return [{"stages": stages} for stages in (2, 4)]
+    if shape.operation == "topk":
+        return topk.candidates(target, shape)
+    many_heads = shape.heads > 16 and shape.format != "fp8_raw"
+    return attend.candidates(target, shape) + [attend.MANY_HEADS] * many_heads

@@ -10,13 +10,17 @@ from ....contract.schedule import PlanLimits
 from ....contract.tokens import Tokens
 from ....devices.target import Target
 from ....ops import Problem, ScoreCall, TopkCall, address
+from ....tables import shape
+from ....tables.shape import Shape
+from ....tables.table import Launch
 from ...shared.vendor import unmet
+from ..common import support
+from ..common.relay import PassKernel
 from ..jit.driver import tensor_map
-from ..jit.program import Grid, Program, constants
+from ..jit.program import Grid, Program
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
-from . import support, tuning, wgmma
-from .relay import PassKernel
+from . import wgmma
 
 _SUBTILE = 64  # keys that the kernel takes at once
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -33,19 +37,21 @@ _PARAMS = Struct(
     """,
     TOKENS,
 )
-SCORE = PassKernel("score", _PARAMS, {"wgmma.cuh": wgmma.header()})
+SCORE = PassKernel(__package__, "score", _PARAMS, {"wgmma.cuh": wgmma.header()})
 
 
-def objections(problem: Problem) -> list[str]:
+def objections(launches: Callable[[Shape], Launch], problem: Problem) -> list[str]:
     config, plan, cache = problem.config, problem.plan, problem.cache
     assert config and plan and cache
     needs = [(config.index_heads <= 128, f"takes at most 128 index heads, not {config.index_heads}")]
-    reasons = support.inputs(problem) + support.index_keys(problem) + unmet(needs)
-    return reasons or SCORE.build_failures(plan, _program(problem.target.arch, config.index_heads, plan, cache))
+    if reasons := support.inputs(problem) + support.index_keys(problem) + unmet(needs):
+        return reasons
+    stages = launches(shape.of_score(config, cache, problem.dtype, plan))["stages"]
+    return SCORE.build_failures(plan, _program(problem.target.arch, config.index_heads, plan, cache, stages))
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout) -> Program:
+def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout, stages: int) -> Program:
     group = plan.schedule.group
     return SCORE.direct.variant(
         arch,
@@ -53,17 +59,19 @@ def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout) -> Program:
         GROUP=group,
         RELAYED=False,
         TMA=cache.page_size % _SUBTILE == 0 and cache.index_format == "fp8",
-        **constants(tuning.score(read_once=plan.max_tokens <= group * plan.max_requests)),
+        STAGES=stages,
+        READ_ONCE=plan.max_tokens <= group * plan.max_requests,
         **support.index_constants(cache),
         **token_constants(plan),
     )
 
 
-def prepare(target: Target, call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
+def prepare(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
     """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
     cache, queries, weights = call.cache, call.index_q, call.weights
     assert cache.index_pages is not None
-    kernel = _program(target.arch, weights.shape[1], call.tokens.limits, cache.layout)
+    stages = launches(shape.of_score_call(call))["stages"]
+    kernel = _program(target.arch, weights.shape[1], call.tokens.limits, cache.layout, stages)
     device, page_sizes = cache.device.index, (cache.index_pages.stride(0), cache.num_slots, cache.page_size, _SUBTILE)
     uses_tma = kernel.constants["TMA"]
     pack_params = _PARAMS.packer(
@@ -87,8 +95,8 @@ def new_scratch(tokens: Tokens) -> torch.Tensor:
     return tokens.slots.new_empty(tokens.limits.schedule.scratch, dtype=torch.float32)
 
 
-def run(target: Target, call: ScoreCall) -> Iterator[TopkCall]:
-    (grid, pack), scratch = prepare(target, call), new_scratch(call.tokens)
+def run(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall) -> Iterator[TopkCall]:
+    (grid, pack), scratch = prepare(target, launches, call), new_scratch(call.tokens)
     params = pack(call.tokens, *map(address, (call.cache.index_pages, call.index_q, call.weights, scratch)))
     for index in range(call.passes):
         grid.kernel.launch(call.cache.device.index, grid.blocks, SCORE.pack_pass(params, index))

@@ -181,9 +181,10 @@ DEVICE void cp_async4(u32 to, const void* from) {
 }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The tensor memory accelerator (TMA) copies for one thread, and counts the bytes towards `landed`.
+// The tensor memory accelerator (TMA) copies for one thread, and counts the bytes towards `landed`. With
+// shared::cluster as the destination, sm_120 would make a system call for each copy.
 DEVICE void tma_copy(u32 to, const void* from, int bytes, Mbarrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
                : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed))
                : "memory");
@@ -191,7 +192,7 @@ DEVICE void tma_copy(u32 to, const void* from, int bytes, Mbarrier& landed) {
 // A policy slows copies that hit L2, even where it is the normal one.
 DEVICE void tma_copy(u32 to, const void* from, int bytes, Mbarrier& landed, u64 policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
       :
       : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
       : "memory");

@@ -10,6 +10,11 @@ DEVICE u32 chunk_offset(u32 key, u32 chunk) {
   return PRESHUFFLED ? key / 16 * 2048 + chunk * 256 + key % 16 * 16 : key * 128 + chunk * 16;
 }
 
+// Two bf16 pairs times `factor`, as e4m3. It saturates.
+DEVICE u32 encode_pairs(u32 a, u32 b, float factor) {
+  return pack_e4m3(bf16_low(a) * factor, bf16_high(a) * factor, bf16_low(b) * factor, bf16_high(b) * factor);
+}
+
 struct Quarter {
   u32 pairs[LANE_VALUES / 2] = {};  // bf16
 
@@ -41,18 +46,18 @@ struct Quarter {
     UNROLL for (int i = 0; i < LANE_VALUES / 2; ++i) pairs[i] = pack_bf16(x[2 * i] * NORM, x[2 * i + 1] * NORM);
   }
 
+  DEVICE void encode(uint4 (&codes)[2], float factor) const {
+    auto four = [&](int i) { return encode_pairs(pairs[2 * i], pairs[2 * i + 1], factor); };
+    UNROLL for (int i = 0; i < 2; ++i) codes[i] = {four(4 * i), four(4 * i + 1), four(4 * i + 2), four(4 * i + 3)};
+  }
+
   // Returns the part's scale: the least power of two that brings it within e4m3's 448.
   DEVICE float quantise(uint4 (&codes)[2]) const {
     u32 largest = 0;
     UNROLL for (u32 pair : pairs) largest = largest_magnitudes(largest, pair);
     const float own = fmaxf(fmaxf(fabsf(bf16_low(largest)), fabsf(bf16_high(largest))), 1e-4f);
     const int exponent = (__float_as_int(lanes_max<1, PART_LANES / 2>(own)) - __float_as_int(448.0f) + 0x7fffff) >> 23;
-    const float inverse = __int_as_float((127 - exponent) << 23);
-    auto four = [&](int i) {
-      const u32 a = pairs[2 * i], b = pairs[2 * i + 1];
-      return pack_e4m3(bf16_low(a) * inverse, bf16_high(a) * inverse, bf16_low(b) * inverse, bf16_high(b) * inverse);
-    };
-    UNROLL for (int i = 0; i < 2; ++i) codes[i] = {four(4 * i), four(4 * i + 1), four(4 * i + 2), four(4 * i + 3)};
+    encode(codes, __int_as_float((127 - exponent) << 23));
     return __int_as_float((127 + exponent) << 23);
   }
 };

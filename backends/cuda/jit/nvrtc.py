@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import hashlib
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from cuda.bindings import nvrtc
 
+from ....devices.folder import cache_folder
 from ....errors import UnsupportedError
 
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info")
@@ -54,8 +54,3 @@ def compile_source(name: str, arch: str, source: str, headers: Mapping[str, str]
 @functools.cache
 def version() -> str:
     return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "portable_nsa"
-    return Path(os.path.expanduser(os.environ.get("PORTABLE_NSA_CACHE_DIR") or default))

@@ -6,6 +6,9 @@ from ....contract.formats import Layout
 from ....ops import Problem
 from ...shared.vendor import unmet
 
+INDEX_FORMATS = ("fp8", "fp8_preshuffled")
+MAX_CLUSTER = 16
+
 
 def inputs(problem: Problem) -> list[str]:
     return unmet([(problem.dtype == torch.bfloat16, f"takes bf16 inputs, not {problem.dtype}")])
@@ -37,7 +40,8 @@ def index_keys(problem: Problem) -> list[str]:
 
 
 def latent_constants(rope_dim: int, cache: Layout) -> dict[str, int]:
-    return {"FP8": cache.latent_format == "fp8", "ROPE": rope_dim, "PAGE": cache.page_size}
+    raw = cache.latent_format == "fp8_raw"
+    return {"FP8": raw or cache.latent_format == "fp8", "RAW": raw, "ROPE": rope_dim, "PAGE": cache.page_size}
 
 
 def index_constants(cache: Layout) -> dict[str, int]:

@@ -6,7 +6,7 @@ from ....cache import Cache
 from ....contract.formats import Layout
 from ....contract.tokens import Tokens
 from ....devices.target import Target
-from ....ops import Problem, Relaunch, StoreCall, address
+from ....ops import Kernel, Problem, Relaunch, StoreCall, address
 from ..jit.program import Program, Source, build_failures
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
@@ -28,6 +28,10 @@ _PARAMS = Struct(
 STORE = Source(__package__, "store", (TOKENS, _PARAMS))
 
 
+def kernel(target: Target) -> Kernel:
+    return Kernel(functools.partial(run, target), objections, index_formats=support.INDEX_FORMATS)
+
+
 def objections(problem: Problem) -> list[str]:
     config, cache = problem.config, problem.cache
     assert config and cache
@@ -37,7 +41,6 @@ def objections(problem: Problem) -> list[str]:
     return list(dict.fromkeys(reasons)) or build_failures(_program(problem.target.arch, config.rope_dim, cache))
 
 
-@functools.cache
 def _program(arch: str, rope_dim: int, cache: Layout) -> Program:
     return STORE.variant(
         arch, **support.latent_constants(rope_dim, cache) | support.index_constants(cache), **token_constants()
@@ -46,7 +49,7 @@ def _program(arch: str, rope_dim: int, cache: Layout) -> Program:
 
 def run(target: Target, call: StoreCall) -> Relaunch:
     cache, blocks = call.cache, -(-call.limit // _TOKENS_PER_BLOCK)
-    kernel, device = _program(target.arch, cache.config.rope_dim, cache.layout), cache.device.index
+    program, device = _program(target.arch, cache.config.rope_dim, cache.layout), cache.device.index
     pack = _PARAMS.packer(
         *("tokens", "latent", "index", "nope", "rope", "keys"),
         **strides(call.nope, "nope_stride"),
@@ -59,7 +62,7 @@ def run(target: Target, call: StoreCall) -> Relaunch:
     )
 
     def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
-        kernel.launch(
+        program.launch(
             device,
             blocks,
             pack(pack_tokens(tokens), address(cache.latent_pages), address(cache.index_pages), *addresses),

@@ -3,8 +3,9 @@
 // A block takes 8 tokens. Four warps write their latent rows, 16 lanes to a token, and the fifth their index keys.
 // `nope` or `keys` is null where that kind of row is not stored. There are no barriers.
 // Generated constants, beside those of tokens.cuh and quantise.cuh:
-//   FP8   whether latent rows are fp8, not bf16    ROPE      rotary values in a row, 64 or 0
-//   PAGE  slots in a cache page                    HADAMARD  whether index keys are rotated
+//   FP8   whether latent values are fp8, not bf16    RAW       whether the rotary ones are too, and there are no scales
+//   ROPE  rotary values in a row, 64 or 0            HADAMARD  whether index keys are rotated
+//   PAGE  slots in a cache page
 #include "quantise.cuh"
 #include "tokens.cuh"
 
@@ -18,7 +19,13 @@ DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
   if (live && lane < ROPE / 8) rope = reinterpret_cast<const uint4*>(p.rope + token * p.rope_stride)[lane];
   auto* row = p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride;
   uint4* chunks = reinterpret_cast<uint4*>(row);
-  if constexpr (FP8) {
+  if constexpr (RAW) {
+    uint4 codes[2];
+    values.encode(codes, 1);
+    UNROLL for (int i = 0; i < 2 && live; ++i) chunks[2 * lane + i] = codes[i];
+    const uint2 rotary = {encode_pairs(rope.x, rope.y, 1), encode_pairs(rope.z, rope.w, 1)};
+    if (live && lane < ROPE / 8) reinterpret_cast<uint2*>(row + DIM)[lane] = rotary;
+  } else if constexpr (FP8) {
     uint4 codes[2];
     const float scale = values.quantise(codes);
     UNROLL for (int i = 0; i < 2 && live; ++i) chunks[2 * lane + i] = codes[i];
@@ -29,7 +36,7 @@ DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
       chunks[4 * lane + i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
     }
   }
-  if (live && lane < ROPE / 8) chunks[(FP8 ? DIM + 16 : 2 * DIM) / 16 + lane] = rope;
+  if (!RAW && live && lane < ROPE / 8) chunks[(FP8 ? DIM + 16 : 2 * DIM) / 16 + lane] = rope;
 }
 
 DEVICE void store_key(const Params& p, int token, u32 slot, bool live) {

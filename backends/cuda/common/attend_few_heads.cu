@@ -4,7 +4,7 @@
 // merge in strips, each one part of one head. Warps are specialised: a team is one producer and four consumers. Each
 // consumer takes one part of the rows: 128 latent values, which in fp8 share a scale, and 16 rotary ones. The four add
 // up their logits, then each keeps its own softmax and sums. Keys are an MMA's 16 rows and 8 heads its columns, so no
-// head is padding. fp8 is widened to fp16 in registers, exactly, and the scales go on the logits and the weights.
+// head is padding. fp8 is widened to fp16 in registers, exactly, and any scales go on the logits and the weights.
 //
 //   producer --TMA, full--> ring --> 4 consumers --all_teams--> block's sums --DSMEM, received--> strip's owner
 //       ^----------empty---------------'  (logits: named barrier 1 + team)
@@ -21,7 +21,7 @@ constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HE
 constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
 // Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
-constexpr int PITCH = FP8 ? ROW_BYTES : ROW_BYTES + 32;
+constexpr int PITCH = SCALED ? ROW_BYTES : ROW_BYTES + 32;
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
 struct __align__(8) Softmax {
@@ -61,8 +61,8 @@ struct Split {
 };
 
 // The place in its tile for this lane's row. A copy that moves a row by half a 32-byte sector takes several times as
-// many requests to L2, and fp8 rows start in mid-sector by turns, in the cache as in a tile. So odd positions take the
-// odd places, as far as those last. The slot itself is not asked, which keeps the bits free of where the pages lie.
+// many requests to L2, and scaled rows start in mid-sector by turns, in the cache as in a tile. So odd positions take
+// the odd places, as far as those last. The slot itself is not asked, which keeps the bits free of where the pages lie.
 DEVICE int place_of(int position) {
   const u32 lane = threadIdx.x % 32, odd = position & 1, odds = __ballot_sync(ALL_LANES, odd);
   const u32 alike_below = (odd ? odds : ~odds) & ((1u << lane) - 1);  // lower lanes of the same parity
@@ -84,7 +84,7 @@ DEVICE void produce(const Params& p, Shared& s, int token, int team_index) {
   Picks::Found found = picks.look_up(now), next = picks.look_up(then);
   Ring<STAGES> ring;
   for (int first = split.first; first < width; first += turn) {
-    const int place = FP8 ? place_of(found.position) : lane;
+    const int place = SCALED ? place_of(found.position) : lane;
     const u8* row = team.rows[place] = picks.row(found);
     const u32 both = __reduce_or_sync(ALL_LANES, u32(row != ZERO_ROW) << place);
     __syncwarp();
@@ -132,13 +132,16 @@ struct Octet {
       }
     }
     from = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride + 16 * part;
-    UNROLL for (int i = 0; i < 2 && ROPE; ++i) rope[i] = reinterpret_cast<const u32*>(from)[4 * i + lane % 4];
+    UNROLL for (int i = 0; i < 2 && ROPE; ++i)
+      rope[i] = reinterpret_cast<const u32*>(from)[RAW ? 2 * (lane % 4) + i : 4 * i + lane % 4];
   }
 
   DEVICE void convert_to_f16() {
     QueryScale scale;
     UNROLL for (int k = 0; k < 2 * FRAGMENTS; ++k) scale.include(nope[k / 2][k % 2]);
+    UNROLL for (int i = 0; i < 2 && RAW && ROPE; ++i) scale.include(rope[i]);
     scale.settle<4>();
+    UNROLL for (int i = 0; i < 2 && RAW && ROPE; ++i) rope[i] = scale.to_f16(rope[i]);
     UNROLL for (int k = 0; k < 2 * FRAGMENTS; ++k) nope[k / 2][k % 2] = scale.to_f16(nope[k / 2][k % 2]);
     // From a lane that holds the queries of head 2 * (lane % 4) + h.
     UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = __shfl_sync(ALL_LANES, scale.down, threadIdx.x % 4 * 8 + 4 * h);
@@ -148,7 +151,7 @@ struct Octet {
   DEVICE void weigh(const float (&logits)[4], float scale, const KeyScales& keys, u32 (&b)[2]) {
     float x[4], top[2];
     UNROLL for (int i = 0; i < 4; ++i)
-      x[i] = FP8 ? fmaf(logits[i], scale, keys.log_scale[i / 2]) : __fmul_rn(logits[i], scale);
+      x[i] = SCALED ? fmaf(logits[i], scale, keys.log_scale[i / 2]) : __fmul_rn(logits[i], scale);
     UNROLL for (int h = 0; h < 2; ++h) top[h] = fmaxf(x[h], x[2 + h]);
     if (__any_sync(ALL_LANES, fmaxf(top[0] - base[0], top[1] - base[1]) > HEADROOM)) {
       UNROLL for (int h = 0; h < 2; ++h) {
@@ -158,7 +161,8 @@ struct Octet {
     }
     UNROLL for (int key = 0; key < 2; ++key) {
       const float w0 = exp2_fast(x[2 * key] - base[0]), w1 = exp2_fast(x[2 * key + 1] - base[1]);
-      const float inverse = FP8 ? keys.inverse[key] : 1, ratio = keys.scale[key] * inverse;  // 1, unless floored
+      const float inverse = SCALED ? keys.inverse[key] : 1;
+      const float ratio = SCALED ? keys.scale[key] * inverse : 1;  // 1, unless floored
       total[0] = fmaf(w0, inverse, total[0]);
       total[1] = fmaf(w1, inverse, total[1]);
       b[key] = movmatrix_trans(FP8 ? pack_f16(w0 * ratio, w1 * ratio) : pack_bf16(w0, w1));
@@ -187,13 +191,16 @@ DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, 
     UNROLL for (int i = 0; i < 2 && FP8; ++i) widen_e4m3(m[k % 2 * 2 + i], a[i], a[i + 2]);
     UNROLL for (int o = 0; o < OCTETS; ++o) mma<FP8>(dots[o][k % CHAINS], a, octets[o].nope[k]);
   }
-  if (ROPE) ldmatrix(a, rope_row);
+  if (ROPE && !RAW) ldmatrix(a, rope_row);
+  if (ROPE && RAW) ldmatrix(m, rope_row);  // the second chunk goes unused
+  UNROLL for (int i = 0; i < 2 && ROPE && RAW; ++i) widen_e4m3(m[i], a[i], a[i + 2]);
   UNROLL for (int o = 0; o < OCTETS; ++o) {
+    if (ROPE && RAW) mma<true>(dots[o][0], a, octets[o].rope);
     UNROLL for (int i = 0; i < 4; ++i) {
       const float dot = CHAINS == 1 ? dots[o][0][i] : dots[o][0][i] + dots[o][CHAINS - 1][i];
-      logits[o][i] = FP8 ? dot * octets[o].nope_scale[i % 2] * scales[i / 2] : dot;
+      logits[o][i] = FP8 ? dot * octets[o].nope_scale[i % 2] * (SCALED ? scales[i / 2] : 1) : dot;
     }
-    if (ROPE) mma<false>(logits[o], a, octets[o].rope);
+    if (ROPE && !RAW) mma<false>(logits[o], a, octets[o].rope);
   }
 }
 
@@ -222,8 +229,8 @@ struct Addresses {
     const u32 lane = threadIdx.x % 32, tile = shared_address(s.rings[team]);
     const u32 own = tile + lane % 16 * PITCH + lane / 16 * 16;  // for ldmatrix: row lane % 16, chunk lane / 16
     row = opaque(own + part * PART * (FP8 ? 1 : 2));
-    rope_row = opaque(own + ROPE_AT + 32 * part);
-    if (FP8) scale = opaque(tile + lane / 4 * PITCH + SCALES_AT + 4 * part);
+    rope_row = opaque(own + ROPE_AT + 16 * ROPE_BYTES * part);
+    if (SCALED) scale = opaque(tile + lane / 4 * PITCH + SCALES_AT + 4 * part);
     UNROLL for (int i = 0; i < PARTS; ++i)
       logits[i] = opaque(shared_address(&s.teams[team].logits[0][part ^ i][0][lane]));
   }
@@ -234,7 +241,7 @@ DEVICE void attend_tile(Octet (&octets)[OCTETS], const Addresses& at, int team, 
   auto exchanged = [&](int part, int octet) { return at.logits[part] + (stage * PARTS * OCTETS + octet) * 32 * 16; };
   KeyScales keys = {};
   float logits[OCTETS][4];
-  UNROLL for (int key = 0; key < 2 && FP8; ++key) {
+  UNROLL for (int key = 0; key < 2 && SCALED; ++key) {
     keys.scale[key] = *shared_pointer<float>(at.scale + tile + 8 * key * PITCH);
     const float floored = fmaxf(keys.scale[key], LEAST_SCALE);
     keys.log_scale[key] = log2_fast(floored);

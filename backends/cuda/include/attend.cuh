@@ -1,10 +1,13 @@
 // What the two attention kernels share: the cache's rows, and the way from a pick to its row. Generated constants:
-//   FP8  whether latent rows are fp8, not bf16    ROPE  rotary values in a row, 64 or 0    PAGE  slots in a cache page
+//   FP8   whether latent values are fp8, not bf16    RAW   whether the rotary ones are too, and there are no scales
+//   ROPE  rotary values in a row, 64 or 0            PAGE  slots in a cache page
 #pragma once
 #include "tokens.cuh"
 
 constexpr int DIM = 512;
-constexpr int SCALES_AT = DIM, ROPE_AT = FP8 ? DIM + 16 : 2 * DIM, ROW_BYTES = ROPE_AT + 2 * ROPE;
+constexpr bool SCALED = FP8 && !RAW;
+constexpr int SCALES_AT = DIM, ROPE_AT = SCALED ? DIM + 16 : RAW ? DIM : 2 * DIM;
+constexpr int ROPE_BYTES = RAW ? 1 : 2, ROW_BYTES = ROPE_AT + ROPE_BYTES * ROPE;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 // Softmax weights are exp2(logit - base). The base moves only when a weight would pass 2^HEADROOM, and then so that

@@ -1,4 +1,4 @@
-"""The two ways in which a kernel that runs once for each pass gets its parameters. passes.py says why."""
+"""The two ways in which a kernel that runs once for each pass gets its parameters. hopper/passes.py says why."""
 
 from collections.abc import Mapping
 
@@ -11,11 +11,11 @@ RELAYED_PASS = Struct("Pass", "const Params* params; i64 index;")
 
 
 class PassKernel:
-    def __init__(self, name: str, params: Struct, generated: Mapping[str, str]) -> None:
+    def __init__(self, package: str, name: str, params: Struct, generated: Mapping[str, str]) -> None:
         self.params, own_pass = params, Struct("Pass", "Params params; i64 index;", params)
         self.pack_pass = own_pass.packer("params", "index")
-        self.direct = Source(__package__, name, (TOKENS, params, own_pass), generated)
-        self._relayed = Source(__package__, name, (TOKENS, params, RELAYED_PASS), generated)
+        self.direct = Source(package, name, (TOKENS, params, own_pass), generated)
+        self._relayed = Source(package, name, (TOKENS, params, RELAYED_PASS), generated)
 
     def relayed(self, program: Program) -> Program:
         """The variant that reads its parameters from a mailbox."""

@@ -1,0 +1,127 @@
+"""Launches attend_few_heads.cu, or an architecture's own kernel for many heads."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....cache import Cache
+from ....contract.formats import Layout
+from ....contract.schedule import PlanLimits
+from ....contract.tokens import Tokens
+from ....devices.target import Target
+from ....ops import AttendCall, Problem, Relaunch, address
+from ....tables import shape
+from ....tables.shape import Shape
+from ....tables.table import Launch
+from ..jit.program import Grid, Program, Source, build_failures, constants
+from ..jit.structs import Struct, strides
+from ..jit.tokens import TOKENS, pack_tokens, token_constants
+from . import support
+from .support import MAX_CLUSTER
+
+PARAMS = Struct(
+    "Params",
+    """
+    Tokens tokens;
+    const Either<FP8, u8, u16>* latent; i64 page_stride, row_stride, cache_slots;
+    const u16* q_nope; i64 nope_token_stride, nope_head_stride;
+    const u16* q_rope; i64 rope_token_stride, rope_head_stride;
+    const int* picks; i64 picks_stride, width;
+    u16* out; i64 out_token_stride, out_head_stride;
+    const float* sink; float* lse;
+    i64 heads, limit; float scale;
+    """,
+    TOKENS,
+)
+FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
+MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
+_PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
+
+
+class FewHeads(NamedTuple):
+    octets: int  # of heads, that a block takes
+    teams: int
+    stages: int
+    blocks: int  # for each multiprocessor
+
+    def shared_bytes(self, latent_format: str, clustered: bool) -> int:
+        """A little over the kernel's `Shared`, known without compiling it."""
+        rings, sums = self.stages * 16 * _PITCHES[latent_format], self.octets * 8 * 516 * 4
+        team = max(rings, sums) + self.stages * (self.octets * 2048 + 24) + self.octets * 256 + 272
+        inbox = (32 * self.octets + MAX_CLUSTER - 2 if clustered else 1) * 520
+        return self.teams * team + inbox + self.octets * 256 + 64
+
+    def fits(self, target: Target, latent_format: str) -> bool:
+        return self.blocks * self.shared_bytes(latent_format, clustered=False) <= target.shared_memory
+
+
+def candidates(target: Target, shape: Shape) -> list[Launch]:
+    """The deepest few that fit, since more teams and stages hide more of the gathering."""
+    if shape.heads > 8:
+        listed = [(2, 3, 3, 1), (2, 3, 2, 1), (2, 2, 2, 1), (2, 1, 3, 1), (2, 1, 2, 1)]
+    else:
+        listed = [(1, 4, 2, 1), (1, 3, 2, 1), (1, 2, 4, 2), (1, 2, 2, 2), (1, 2, 2, 1), (1, 1, 3, 1)]
+    return [each._asdict() for each in map(FewHeads._make, listed) if each.fits(target, shape.format)][:4]
+
+
+def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: bool) -> Program:
+    return FEW_HEADS.variant(arch, CLUSTERED=clustered, MAX_CLUSTER=MAX_CLUSTER, **constants(settings), **common)
+
+
+class Attend:
+    """`launches` has settings for every shape."""
+
+    def __init__(self, target: Target, launches: Callable[[Shape], Launch], many_heads: Source | None = None) -> None:
+        self._target, self._launches, self._many_heads = target, launches, many_heads
+        self.grid = functools.lru_cache(maxsize=4096)(self._choose)
+
+    def objections(self, problem: Problem) -> list[str]:
+        config, plan, cache = problem.config, problem.plan, problem.cache
+        assert config and plan and cache
+        if reasons := support.inputs(problem) + support.latent_rows(problem):
+            return reasons
+        # For any batch, a lone token and a full plan: each source that a call can need, in its likely variants.
+        sizes = (shape.LARGEST, *(() if problem.batch_invariant else (1, plan.max_tokens)))
+        shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
+        return build_failures(*(self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes))
+
+    def _choose(self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None) -> Grid:
+        """The grid of one token. Without a device, it assumes that clusters of any size can run."""
+        target, launch = self._target, self._launches(shape)
+        common = support.latent_constants(rope_dim, cache) | token_constants(plan)
+        if self._many_heads and launch == MANY_HEADS:
+            return Grid(self._many_heads.variant(target.arch, **common), -(-shape.heads // 64), 1)
+        settings = FewHeads(**launch)
+        clusters = -(-shape.heads // (8 * settings.octets))
+        size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
+        if size <= 1 or settings.shared_bytes(shape.format, clustered=True) > target.shared_memory:
+            size = 1
+        elif device is not None:
+            size = few_heads(target.arch, common, settings, True).largest_cluster(device, shape.tokens * clusters, size)
+        return Grid(few_heads(target.arch, common, settings, size > 1), clusters * size, size)
+
+    def run(self, call: AttendCall) -> Relaunch:
+        cache, nope, rope, picks, out = call.cache, call.q_nope, call.q_rope, call.picks, call.out
+        device, (rows, heads, _) = cache.device.index, out.shape
+        given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
+        kernel, blocks, cluster = self.grid(*given, device)
+        pack = PARAMS.packer(
+            *("tokens", "latent", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
+            **strides(cache.latent_pages, "page_stride", "row_stride"),
+            **strides(nope, "nope_token_stride", "nope_head_stride"),
+            **strides(rope, "rope_token_stride", "rope_head_stride"),
+            **strides(out, "out_token_stride", "out_head_stride"),
+            **strides(picks, "picks_stride"),
+            width=picks.shape[1],
+            cache_slots=cache.num_slots,
+            heads=heads,
+            limit=call.limit,
+            scale=call.scale,
+        )
+
+        def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
+            params = pack(pack_tokens(tokens), address(cache.latent_pages), *addresses)
+            kernel.launch(device, rows * blocks, params, cluster)
+
+        launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
+        return Relaunch(launch)

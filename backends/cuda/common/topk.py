@@ -1,0 +1,116 @@
+"""Launches topk.cu."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....contract.tokens import Tokens
+from ....devices.target import Target
+from ....errors import InputError
+from ....ops import Problem, TopkCall
+from ....tables import shape
+from ....tables.shape import Shape
+from ....tables.table import Launch
+from ..jit.program import Grid, Program, constants
+from ..jit.structs import Struct
+from ..jit.tokens import TOKENS, pack_tokens, token_constants
+from .relay import PassKernel
+from .support import MAX_CLUSTER
+
+MAX_K = 2048
+_MAX_WIDTH = 1 << 30
+_PARAMS = Struct(
+    "Params",
+    """
+    Tokens tokens;
+    const float* scores; i64 row_stride, width;
+    const int* lengths; i64 live_rows;
+    int* out; i64 out_stride, rows, k;
+    i64 cache_slots, first_token;
+    """,
+    TOKENS,
+)
+TOPK = PassKernel(__package__, "topk", _PARAMS, {})
+
+
+class Settings(NamedTuple):
+    threads: int
+    stages: int
+    blocks: int  # for each multiprocessor
+    cluster: int  # the most blocks that may share a row
+    shared_row: int = 40960  # the longest row that a cluster leaves to one block
+
+    def fits(self, target: Target) -> bool:
+        spans, candidates, bins = 128 * self.threads * self.stages, 8 * (4096 + self.threads), 16 * self.threads
+        return self.blocks * (spans + candidates + bins + 1024) <= target.shared_memory
+
+
+def candidates(target: Target, shape: Shape) -> list[Launch]:
+    few_rows = Settings(512, 2, 1, 8), Settings(512, 2, 1, 8, 16384), Settings(512, 1, 1, 16), Settings(256, 1, 1, 8)
+    many_rows = Settings(512, 2, 1, 1), Settings(256, 2, 2, 1), Settings(256, 1, 3, 1), Settings(256, 1, 1, 1)
+    return [each._asdict() for each in (few_rows if shape.tokens <= target.units else many_rows) if each.fits(target)]
+
+
+def program(arch: str, settings: Settings, trees: bool) -> Program:
+    own = {name: value for name, value in constants(settings).items() if name != "CLUSTER"}
+    limits = {"MAX_K": MAX_K, "MAX_CLUSTER": MAX_CLUSTER}
+    return TOPK.direct.variant(arch, RELAYED=False, **limits, **own, **token_constants(trees=trees))
+
+
+class Topk:
+    """`launches` has settings for every shape. With `relayed`, a graph of the passes will need that variant too."""
+
+    def __init__(self, target: Target, launches: Callable[[Shape], Launch], relayed: bool = False) -> None:
+        self._target, self._launches, self._relayed = target, launches, relayed
+        self._grid = functools.lru_cache(maxsize=4096)(self._choose)
+
+    def objections(self, problem: Problem) -> list[str]:
+        if problem.width > MAX_K:
+            return [f"selects at most {MAX_K}, not {problem.width}"]
+        plan, arch = problem.plan, self._target.arch
+        trees, columns = (plan.trees, plan.capacity) if plan else (False, 0)
+        shapes = (shape.of_topk(problem.width, problem.packed, rows, columns) for rows in (1, shape.LARGEST))
+        programs = (program(arch, Settings(**self._launches(each)), trees) for each in shapes)
+        return TOPK.build_failures(plan if problem.packed and self._relayed else None, *programs)
+
+    def _choose(self, shape: Shape, trees: bool, in_passes: bool, device: int) -> Grid:
+        settings, rows, units = Settings(**self._launches(shape)), shape.tokens, self._target.units
+        kernel = program(self._target.arch, settings, trees)
+        cluster = kernel.largest_cluster(device, rows, min(settings.cluster, units // rows))
+        if in_passes:  # most hold few of the rows, or none. Fewer sizes are fewer graphs in hopper/passes.py
+            rows = min(1 << (rows - 1).bit_length(), settings.blocks * units // cluster)
+        return Grid(kernel, cluster * rows, cluster)
+
+    def prepare(self, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]:
+        """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
+        scores, out, tokens = call.scores, call.out, call.tokens
+        (rows, k), device = out.shape, out.get_device()
+        if tokens is None or call.pass_index is None:
+            stride, width, in_passes = scores.stride(0), scores.shape[1], False
+            if width > _MAX_WIDTH:
+                raise InputError(f"scores: expected at most {_MAX_WIDTH} columns, got {width}")
+        else:
+            stride, width, in_passes = 0, tokens.limits.capacity, tokens.limits.schedule.passes > 1
+        pack_params = _PARAMS.packer(
+            *("tokens", "scores", "lengths", "out"),
+            row_stride=stride,
+            width=width,
+            live_rows=call.lengths.numel(),
+            out_stride=out.stride(0),
+            rows=rows,
+            k=k,
+            cache_slots=call.cache_slots,
+            first_token=call.first_token,
+        )
+
+        def pack(tokens: Tokens | None, *addresses: int) -> bytes:
+            return pack_params(b"" if tokens is None else pack_tokens(tokens), *addresses)
+
+        trees = tokens is not None and tokens.limits.trees
+        return self._grid(shape.of_topk_call(call), trees, in_passes, device), pack
+
+    def run(self, call: TopkCall) -> None:
+        (kernel, blocks, cluster), pack = self.prepare(call)
+        params = pack(call.tokens, call.scores.data_ptr(), call.lengths.data_ptr(), call.out.data_ptr())
+        index = -1 if call.tokens is None or call.pass_index is None else call.pass_index
+        kernel.launch(call.out.get_device(), blocks, TOPK.pack_pass(params, index), cluster)
