@@ -15,6 +15,7 @@ _COMMANDS = {
     "run": "serve a batch of requests from prefill to the last token, checked against the reference",
     "info": "show the device, the versions, and which providers are usable",
     "bench": "time the kernels beside the floor and the installed peers",
+    "tune": "measure providers and launch settings on this card, and store the fastest",
     "conformance": "hold a provider's kernels to the contract",
 }
 

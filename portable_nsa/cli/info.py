@@ -2,12 +2,14 @@
 
 import argparse
 import json
+from typing import Any
 
 from ..devices import hip, target
-from ..devices.target import current
+from ..devices.target import Target, current
 from ..inputs import arguments
 from ..ops import OPERATIONS
 from ..runtime import dispatch, providers
+from ..tables import files
 from . import common
 
 FORMAT, VERSION = "portable-nsa-info", 1
@@ -21,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = arguments.resolve_device(args.device)
     card, environment, listed = target.of(device), common.environment(device), {}
-    lines = [common.headline(environment), "", "Providers, in the order in which they are tried:"]
-    for provider in providers.every():
+    tuning = _tuning(card)
+    lines = [common.headline(environment), tuning["summary"], "", "Providers, in their untuned order:"]
+    for provider in dict.fromkeys([*providers.ranked("attend", card), *providers.every()]):
         with current(device):
             kernels = providers.load(provider, card)
         reason = kernels if isinstance(kernels, str) else None
@@ -32,9 +35,26 @@ def run(args: argparse.Namespace) -> int:
         if reason is None and (exclusion := dispatch.exclusion(provider, "auto", card)):
             status += f" ({exclusion})"
         lines.append(f"  {provider.name:<12}{status}")
-    report = {"format": FORMAT, "version": VERSION, "environment": environment, "providers": listed}
+    report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "environment": environment, "providers": listed}
+    report["tuning"] = tuning
     if advice := hip.advice():
         report["advice"] = advice
         lines.insert(1, advice)
     print(json.dumps(report, indent=1) if args.json else "\n".join(lines))
     return 0
+
+
+def _tuning(card: Target) -> dict[str, Any]:
+    stored, shipped = files.stored(card), bool(files.shipped(card.kind))
+    followed = bool(stored.rules) and not files.is_ignored()
+    if followed:
+        summary = f"Tuned by {stored.path}, which has {len(stored.rules)} rules."
+    else:
+        summary = f"Tuned by the package's table for {card.kind}." if shipped else "Not tuned."
+        if stored.path:
+            summary += f" {stored.path} is set aside: {stored.trouble or f'{files.TUNING_VARIABLE} is 0'}."
+        elif card.vendor != "cpu" and not shipped:
+            summary += " `portable-nsa tune` measures this card."
+    if card.rehearses:
+        summary = f"{target.REHEARSAL_VARIABLE}=1: this card stands in for an unmeasured one. {summary}"
+    return {"file": stored.path and str(stored.path), "followed": followed, "shipped": shipped, "summary": summary}

@@ -78,9 +78,8 @@ def encode(target: Target, rules: Sequence[Rule]) -> bytes:
     """A file's bytes, with a line for each rule."""
     entries = [{"when": rule.when, "providers": rule.providers} for rule in rules]
     head: dict[str, Any] = {"format": FORMAT, "version": VERSION, "card": _card(target), "versions": versions()}
-    lines = [
-        f" {json.dumps(key)}: {json.dumps(value)}," for key, value in (head | {"sha256": _digest(entries)}).items()
-    ]
+    head["sha256"] = _digest(entries)
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
     listed = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
     return "\n".join(["{", *lines, ' "rules": [', listed, " ]", "}", ""]).encode()
 

@@ -32,11 +32,15 @@ class Shape(NamedTuple):
         return self._replace(tokens=LARGEST) if self.operation == "attend" else self
 
 
+def scoring(config: Config, cache: Layout, dtype: torch.dtype | None) -> Shape:
+    """Without the facts of a batch."""
+    return Shape("score", config.index_heads, str(cache.index_format), config.index_dim, _name(dtype), _name(cache.fp8))
+
+
 def of_score(config: Config, cache: Layout, dtype: torch.dtype | None, plan: PlanLimits) -> Shape:
     requests = max(1, min(plan.max_requests, plan.max_tokens))
-    keys = str(cache.index_format), config.index_dim, _name(dtype), _name(cache.fp8)
     drafts = max(1, -(-plan.max_tokens // requests))
-    return Shape("score", config.index_heads, *keys, drafts=drafts, positions=requests * plan.capacity)
+    return scoring(config, cache, dtype)._replace(drafts=drafts, positions=max(1, requests * plan.capacity))
 
 
 def of_score_call(call: ScoreCall) -> Shape:

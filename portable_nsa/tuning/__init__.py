@@ -1,0 +1,1 @@
+"""Measures providers and launch settings on a card, for `portable-nsa tune`. Private."""
