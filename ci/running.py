@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from fnmatch import fnmatchcase
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,10 +21,11 @@ import torch
 
 from portable_nsa.cli import common
 from portable_nsa.conformance import provenance
+from portable_nsa.conformance.matrix.merging import is_vendor_library
+from portable_nsa.conformance.matrix.targets import MatrixTarget
 from portable_nsa.conformance.report import Report, Result, Status
 
 from .packages import NOT_RUN
-from .targets import MatrixTarget
 
 ROOT = Path(__file__).resolve().parents[1]
 _GRACE_SECONDS = 15
@@ -82,14 +84,20 @@ def _run_command(target: MatrixTarget, command: str, device: str, deadline: floa
             raise Broken(f"`{command}` {ending} and left no report: {last_line}") from None
     settings = [f"{name}={value}" for name, value in target.environment.items()]
     again = shlex.join([*settings, "python", *shlex.split(command)]).replace("'{junit}'", "report.xml")
-    report.results += [
-        dataclasses.replace(result, repeat=result.repeat or again) if result.status is Status.FAILED else result
-        for result in results
-    ]
+    for result in results:
+        repeat = result.repeat or again if result.status is Status.FAILED else ""
+        report.results.append(dataclasses.replace(result, repeat=repeat, mocked=_is_mocked(result, target)))
     # A failed case explains the status 1, and no other.
     explained = status == 0 or (status == 1 and any(result.status is Status.FAILED for result in results))
     if error or not explained or not results:
         raise Broken(f"`{command}` {ending}: {error or last_line}")
+
+
+def _is_mocked(result: Result, target: MatrixTarget) -> bool:
+    """Without its card or an emulator of it, only a mock of a vendor's library can have run."""
+    without_card = target.card is None and target.evidence != "emulated"
+    listed = any(fnmatchcase(result.case, pattern) for pattern in target.mocks)
+    return result.ran and (listed or (without_card and is_vendor_library(result.kernels)))
 
 
 def _execute(target: MatrixTarget, words: list[str], deadline: float) -> tuple[int | None, str]:
@@ -133,6 +141,7 @@ def _execute(target: MatrixTarget, words: list[str], deadline: float) -> tuple[i
 def _read_json(path: Path, whole: Report) -> tuple[list[Result], str | None]:
     part = Report.read(path)
     whole.environment, whole.level = part.environment, part.level
+    whole.surveys |= part.surveys
     if part.evidence != whole.evidence:
         return [], part.error or f"expected the evidence '{whole.evidence}', got '{part.evidence}'"
     return part.results, part.error

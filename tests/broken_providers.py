@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import os
+import re
 import signal
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -288,6 +290,49 @@ def bits_follow_the_batch(call):
     attend(replace(call, scale=call.scale * (1 + 1e-4 * (call.limit > 1))))
 
 
+def _share_rows(call, weights_of_zero):
+    """Within the top-k, each token takes what it sees, in place of its picks; or all that its group of 8 sees."""
+    tokens, positions = call.tokens, torch.arange(call.picks.shape[1], dtype=torch.int32, device=call.out.device)
+    if call.limit < 256 or int(tokens.visible.max()) > len(positions):
+        return attend(call)
+    if not weights_of_zero:
+        return attend(replace(call, picks=positions.expand(call.limit, -1)))
+    attend(call)
+    for group in call.out[: call.limit].split(8):
+        group += 0 * group.sum(0)
+
+
+@broken("attend")
+def short_prompts_ignore_picks(call):
+    _share_rows(call, weights_of_zero=False)
+
+
+@broken("attend")
+def later_rows_get_a_weight_of_zero(call):
+    _share_rows(call, weights_of_zero=True)
+
+
+def _trusts_its_sample(call, too_high):
+    """A threshold from one run of 8 scores in eight, with no way back if too few pass it, or too many."""
+    scores, k = call.scores.clone(), call.out.shape[1]
+    for row, length in zip(scores, call.lengths.tolist(), strict=False):
+        if length > 4 * k:
+            sample = row[: length // 64 * 64].view(-1, 64)[:, :8].flatten()
+            passing = row >= sample.topk(k * 3 // 16).values[-1]
+            row.masked_fill_(~passing if too_high else passing & (passing.cumsum(0) > 2 * k), -torch.inf)
+    topk(replace(call, scores=scores))
+
+
+@broken("topk")
+def sampled_threshold_too_high(call):
+    _trusts_its_sample(call, too_high=True)
+
+
+@broken("topk")
+def sampled_threshold_too_low(call):
+    _trusts_its_sample(call, too_high=False)
+
+
 @broken("accept")
 def accepts_on_equality(call):
     with mock.patch.object(torch.Tensor, "__lt__", lambda left, right: torch.le(left, right)):
@@ -327,6 +372,48 @@ def commits_backwards(call):
         commit(replace(call, path=call.path.masked_fill(torch.arange(call.path.shape[1]).to(call.path) != place, -1)))
 
 
+def _needs_flashmlas_geometry(problem):
+    config, cache = problem.config, problem.cache
+    fits = config.heads in (64, 128) and problem.width == 2048 and cache.page_size == 64
+    return [] if fits else ["needs 64 or 128 heads, 2048 picks and pages of 64"]
+
+
+def _needs_deepseeks_indexer(problem):
+    fits = (problem.config.index_heads, problem.config.topk, problem.cache.page_size) == (64, 2048, 16)
+    return [] if fits else ["needs 64 index heads, a top-k of 2048 and pages of 16"]
+
+
+def at_fixed_geometry(faulty):
+    """The same kernel, accepting as little as a vendor's does."""
+    ((operation, kernel),) = faulty.load(None).items()
+    if operation == "attend":
+        return provider(operation, kernel.run, objections=_needs_flashmlas_geometry, latent_formats=("fp8",))
+    return provider(operation, kernel.run, objections=_needs_deepseeks_indexer, index_formats=("fp8_preshuffled",))
+
+
+def spoils_pick(how, column):
+    """Only where a token has 2048 picks, so that no smaller case can tell."""
+
+    def run(call):
+        picks = call.picks.clone()
+        if picks.shape[1] == 2048:
+            own = picks[:, column]
+            spoilt = {"dropped": -1, "repeated": picks[:, column - 1], "shifted": (own - 1).abs()}[how]
+            picks[:, column] = torch.where(own < 0, own, spoilt)
+        attend(replace(call, picks=picks))
+
+    return provider("attend", run)
+
+
+def __getattr__(name):
+    """`fixed_NAME` is NAME at a fixed geometry, and `pick_2047_dropped` and its kin spoil one pick."""
+    if name.startswith("fixed_"):
+        return at_fixed_geometry(getattr(sys.modules[__name__], name.removeprefix("fixed_")))
+    if found := re.fullmatch(r"pick_(\d+)_(dropped|repeated|shifted)", name):
+        return spoils_pick(found[2], int(found[1]))
+    raise AttributeError(name)
+
+
 def _attend_in_fp8(call):
     nope, rope = (rounded_to_fp8(part, call.cache.layout.fp8) for part in (call.q_nope, call.q_rope))
     attend(replace(call, q_nope=nope, q_rope=rope))
@@ -342,6 +429,12 @@ exits = _topk_but_when_k_is_77(lambda: os._exit(0))
 hangs = _topk_but_when_k_is_77(lambda: print("hanging", flush=True) or time.sleep(600))
 raises = _topk_but_when_k_is_77(lambda: {}["\x1b[31mno such key"])
 gives_up = _topk_but_when_k_is_77(mock.Mock(side_effect=UnsupportedError("topk.cu does not compile")))
+right_attend = provider("attend", attend)
+right_score = provider("score", score)
+gives_no_lse = provider(
+    "attend", lambda call: attend(as_chain(call)), objections=lambda problem: ["no lse"] * problem.lse
+)
+only_77_picks = provider("attend", attend, objections=lambda problem: ["needs 77 picks"] * (problem.width != 77))
 declares_fp8 = provider("attend", _attend_in_fp8, rounds_queries=True)
 hides_fp8 = provider("attend", _attend_in_fp8)
 objects = provider("topk", topk, objections=lambda problem: ["needs an even k"] if problem.width % 2 else [])

@@ -20,7 +20,7 @@ from portable_nsa import InputError, cli
 from portable_nsa.cli import conformance as command_line
 from portable_nsa.conformance import runner, worker
 from portable_nsa.conformance.case import Case, Size
-from portable_nsa.conformance.report import Report, Result, Status
+from portable_nsa.conformance.report import Report, Result, Status, Survey
 from portable_nsa.runtime import providers
 
 ROOT = Path(__file__).parents[1]
@@ -97,6 +97,37 @@ def test_a_provider_that_ran_nothing_is_an_error_even_beside_one_that_passed(tmp
     assert "no case ran for module:absent" in done.stderr
     assert [result.status for result in report.results] == [Status.PASSED, Status.NOT_RUN]
     assert "No module named 'absent'" in report.results[1].message
+
+
+def test_a_provider_of_fixed_geometry_runs_at_one_that_is_found_for_it(tmp_path):
+    right, wrong = (f"module:broken_providers:fixed_{name}" for name in ("right_attend", "siblings_are_attended"))
+    done, report = conformance(tmp_path, "--device", "cpu", "--kernels", f"{right},{wrong}", "-k", "attend/*tree")
+    assert done.returncode == 1
+    assert set(statuses(report, right).values()) == {Status.PASSED}
+    assert statuses(report, wrong)["attend/ignored-picks-tree"] is Status.FAILED
+    place = "glm-5, TP 1, fp8 rows, fp8 keys, pages of 64"
+    assert report.surveys[right] == Survey(["attend"], place) and f"2 passed: at {place}\n" in done.stdout
+    assert "attend, exercised: picks to ignore, the tree mask\n" in done.stdout and "PASSED IN PART" in done.stdout
+
+
+def test_a_model_sets_the_geometry_of_each_case_and_of_its_repeat(tmp_path):
+    kernels = "--device", "cpu", "--kernels", "module:broken_providers:fixed_two_percent_off,auto"
+    done, report = conformance(tmp_path, *kernels, "-k", "attend/ls", "--model", "deepseek-v3.2", "--tp", "2")
+    failed, passed = report.results
+    assert (done.returncode, failed.status, passed.status) == (1, Status.FAILED, Status.PASSED)
+    assert failed.geometry == passed.geometry == "deepseek-v3.2, TP 2, fp8 rows, fp8 keys, pages of 64"
+    assert report.surveys["auto"].choices["glm-5-tp-8-decode/attend"] == "reference"
+    _, again = conformance(tmp_path, *shlex.split(failed.repeat)[2:])
+    assert [(result.key, result.message) for result in again.results] == [(failed.key, failed.message)]
+
+
+def test_passing_a_sliver_is_an_error(tmp_path):
+    words = "--device", "cpu", "--kernels", "module:broken_providers:only_77_picks", "-k", "attend/*-picks"
+    done, report = conformance(tmp_path, *words)
+    assert [result.case for result in report.results if result.ran] == ["attend/77-picks"]
+    assert done.returncode == 2 and "too little ran for module:broken_providers:only_77_picks" in done.stderr
+    assert "attend, not exercised: picks to ignore, the tree mask (needs 77 picks)\n" in done.stdout
+    assert "TOO LITTLE TESTED" in done.stdout
 
 
 def test_all_requires_the_projects_own_kernels_for_the_card_even_if_they_do_not_load(monkeypatch):
@@ -255,6 +286,11 @@ def test_a_full_card_is_not_the_kernels_fault(monkeypatch, error, size, free, st
         (["-k", "serving"], "left out by --level"),
         (["--kernels", "portabel"], "expected one of 'auto', 'native'"),
         (["--kernels", "reference,"], "got ''"),
+        (["--model", "glm-4"], "--model: expected deepseek-v3.2, glm-5"),
+        (["--model", "glm-5", "--tp", "3"], "tp: expected a divisor"),
+        (["--page-size", "0"], "--page-size: expected"),
+        (["--page-size", "7", "--index-format", "fp8_preshuffled"], "divisible by 16"),
+        (["--tp", "8", "-k", "attend/5-heads"], "has a geometry of its own"),
         (["--device", "tpu"], "device: expected"),
         (["--jobs", "0"], "--jobs: expected an integer of at least 1"),
         (["--timeout", "nan"], "--timeout: expected a positive"),
@@ -291,6 +327,8 @@ def test_a_report_reads_back_with_fields_that_came_later(tmp_path, encoding):
         ({"format": "portable-nsa-info"}, "not a conformance report"),
         ({"results": [{"kernels": "auto", "case": "a", "status": "fine"}]}, "damaged.*'fine'"),
         ({"results": None}, "damaged"),
+        ({"surveys": {"auto": {"operations": [1]}}}, "damaged.*survey"),
+        ({"surveys": []}, "damaged"),
         ({"seconds": "1"}, "damaged.*'seconds'"),
         ({"seconds": 10**400}, "damaged"),
         ({"environment": {"device": 5}}, "damaged.*'device'"),

@@ -72,6 +72,7 @@ jobs:
     if: ${{ !cancelled() && needs.list.result == 'success' }}
     runs-on: ubuntu-latest
     timeout-minutes: 15
+    permissions: { actions: read, contents: read }
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -80,6 +81,25 @@ jobs:
         with:
           pattern: report-*
           path: build/reports
-      - run: make --silent matrix ARGS="--merge build/reports" | tee -a "$GITHUB_STEP_SUMMARY"
+      - id: baseline
+        name: Fetch the reports of main's last green run
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          run=$(gh run list --workflow ci.yml --branch main --event push --status success --limit 1 \
+            --json databaseId --jq '.[].databaseId')
+          if [ -n "$run" ] && gh run download "$run" --pattern 'report-*' --dir build/baseline; then
+            echo "option=--baseline build/baseline" >> "$GITHUB_OUTPUT"
+          else
+            printf 'No earlier run has reports, so nothing is compared with a baseline.\n\n' >> "$GITHUB_STEP_SUMMARY"
+          fi
+      - run: make --silent matrix | tee -a "$GITHUB_STEP_SUMMARY"
         env:
           TARGET: ${{ needs.list.outputs.names }}
+          ARGS: --merge build/reports --html build/matrix.html ${{ steps.baseline.outputs.option }}
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: matrix
+          path: build/matrix.html
+          overwrite: true

@@ -3,17 +3,20 @@
 import argparse
 import contextlib
 import importlib.metadata
+import os
 import platform
 
 import torch
 
 from .. import __version__
+from ..config import _PRESETS, Config
 from ..devices import target
 from ..errors import InputError
 from ..ops import OPERATIONS
 from ..runtime import dispatch
 
 PROGRAM = "portable-nsa"
+MODELS_HELP = f"{', '.join(_PRESETS)}, a checkpoint folder or a config.json"
 KERNELS_HELP = "auto, native, portable, reference, a provider's name, or OPERATION=NAME pairs joined by commas"
 
 
@@ -30,6 +33,15 @@ def kernel_choice(text: str) -> dispatch.Choice:
     choice = dict.fromkeys(OPERATIONS, rest[0]) | {op: name for op, _, name in items if op}
     dispatch.normalise(choice)
     return choice
+
+
+def model_config(name: str, tp: int) -> Config:
+    """`--model` and `--tp` as one rank's Config."""
+    if name.lower() in _PRESETS:
+        return Config.preset(name.lower(), tp)
+    if not name or not os.path.lexists(os.path.expanduser(name)):
+        raise InputError(f"--model: expected {MODELS_HELP}, got {name!r}")
+    return Config.from_pretrained(name, tp)
 
 
 def environment(device: torch.device) -> dict[str, str | None]:

@@ -2,9 +2,12 @@
 
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .geometry import is_usual
+from .spec import Setup
 from .subject import Subject
 
 _Check = TypeVar("_Check", bound=Callable[..., None])
@@ -30,6 +33,7 @@ class Case:
     check: Callable[[Subject], None]
     size: Size = Size.SMALL
     graph: bool = False  # whether it captures a graph and forbids synchronisation
+    refits: bool = False  # whether it can run at any Geometry
 
 
 @dataclasses.dataclass
@@ -39,11 +43,17 @@ class Group:
     name: str
     operations: tuple[str, ...]
     cases: list[Case] = dataclasses.field(default_factory=list)
+    refits: bool = False  # for the cases whose checks take no `setup`
 
     def add(
         self, name: str, check: Callable[..., None], *arguments: Any, operations: tuple[str, ...] = (), **traits: Any
     ) -> None:
-        """Adds the case `check(subject, *arguments)`. `traits` are a Case's `size` and `graph`."""
+        """Adds the case `check(subject, *arguments)`. `traits` are a Case's `size`, `graph` and `refits`.
+
+        A check that takes a `setup` refits unless that sets a geometry, so it must read its sizes from its scene.
+        """
+        setup = inspect.signature(check).bind_partial(None, *arguments).arguments.get("setup")
+        traits.setdefault("refits", is_usual(setup) if isinstance(setup, Setup) else self.refits)
         tested = operations or self.operations
         self.cases.append(Case(f"{self.name}/{name}", tested, lambda subject: check(subject, *arguments), **traits))
 

@@ -1,6 +1,5 @@
 """Runs one case on the kernels under test."""
 
-import traceback
 import zlib
 
 import torch
@@ -13,14 +12,18 @@ from ..ops import OPERATIONS
 from ..reference.compare import Mismatch
 from ..runtime import dispatch
 from .case import SELECT, Case, NotRun, Size
+from .geometry import Geometry
 from .guards import HUGE_BYTE, NAN_BYTE, Guards
-from .subject import Subject
+from .subject import Subject, is_objection
 
 
-def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: bool = True) -> None:
+def execute(
+    case: Case, device: torch.device | str, kernels: str, *, fenced: bool = True, geometry: Geometry | None = None
+) -> None:
     """Returns if the case passes. UnsupportedError and NotRun say why it has no verdict; anything else is a failure.
 
-    Under a sanitizer, turn `fenced` off: guard bytes would hide the end of a buffer from it.
+    Under a sanitizer, turn `fenced` off: guard bytes would hide the end of a buffer from it. `geometry` applies to a
+    case that refits.
     """
     device = arguments.resolve_device(device)
     with current(device):
@@ -32,15 +35,15 @@ def execute(case: Case, device: torch.device | str, kernels: str, *, fenced: boo
         if device.type == "cuda":
             torch.cuda.empty_cache()  # other processes may share the card
         seed = zlib.crc32(case.name.encode())
-        subject = Subject(device, choices, torch.Generator(device).manual_seed(seed), case.graph)
+        generator = torch.Generator(device).manual_seed(seed)
+        subject = Subject(device, choices, generator, case.graph, geometry if case.refits else None)
         # A NaN score is never picked, so stale scores must be attractive to be noticed.
         guards = Guards(device, HUGE_BYTE if set(case.operations) <= set(SELECT) else NAN_BYTE, fenced)
         try:
             with guards:
                 case.check(subject)
         except UnsupportedError as error:
-            *_, (origin, _) = traceback.walk_tb(error.__traceback__)
-            if origin.f_globals is vars(dispatch):
+            if is_objection(error):
                 raise
             # A kernel that takes a call and then gives up, as one that does not compile does, has failed.
             raise Mismatch(f"the provider had no objection, and then gave up: {error}") from error

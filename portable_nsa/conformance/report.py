@@ -34,10 +34,31 @@ class Result:
     message: str = ""
     seconds: float = 0.0
     repeat: str = ""  # for a failure, the command that runs it again
+    geometry: str = ""  # the one that `--model` asked for
+    mocked: bool = False  # whether a stand-in took the place of the vendor's library or card
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What was tested. Of two results with one key, the later replaces the earlier."""
+        return self.kernels, self.case, self.geometry
 
     @property
     def ran(self) -> bool:
         return self.status in (Status.PASSED, Status.FAILED)
+
+    @property
+    def passed(self) -> bool:
+        """A mock's pass is none."""
+        return self.status is Status.PASSED and not self.mocked
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What a provider, or a mix of them, offers on the report's device."""
+
+    operations: list[str]
+    geometry: str | None = None  # a common one that it accepts, if it objects to the cases' own
+    choices: dict[str, str] = dataclasses.field(default_factory=dict)  # of a mix: a provider by "workload/stage"
 
 
 @dataclasses.dataclass
@@ -52,6 +73,7 @@ class Report:
     target: str | None = None  # its name in the CI matrix
     error: str | None = None  # why the run itself broke, which says nothing about any kernel
     results: list[Result] = dataclasses.field(default_factory=list)
+    surveys: dict[str, Survey] = dataclasses.field(default_factory=dict)  # by kernels
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
@@ -66,7 +88,10 @@ class Report:
     @classmethod
     def read(cls, path: Path) -> "Report":
         """Fields that a later release adds within a version are ignored."""
-        record = arguments.json_file(path)
+        return cls.parse(arguments.json_file(path), path)
+
+    @classmethod
+    def parse(cls, record: object, path: Path) -> "Report":
         if not isinstance(record, dict) or record.get("format") != FORMAT:
             raise InputError(f"{path}: not a conformance report, whose format is '{FORMAT}'")
         if record.get("version") != VERSION:
@@ -75,11 +100,15 @@ class Report:
             results = [
                 Result(**_fields(Result, item | {"status": Status(item["status"])})) for item in record["results"]
             ]
-            report = cls(**_fields(cls, record | {"results": results}))
+            surveys = {name: Survey(**_fields(Survey, item)) for name, item in record.get("surveys", {}).items()}
+            report = cls(**_fields(cls, record | {"results": results, "surveys": surveys}))
+            for name, survey in surveys.items():
+                if not all(isinstance(each, str) for each in (*survey.operations, *survey.choices.values())):
+                    raise TypeError(f"the survey of {name!r} is {survey}")
             for name, value in report.environment.items():
                 if not isinstance(value, str | None):
                     raise TypeError(f"the environment's {name!r} is {value!r}")
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{path}: a damaged report: {type(error).__name__}: {error}") from None
         return report
 
@@ -90,7 +119,7 @@ class Report:
             results = [result for result in self.results if result.kernels == kernels]
             suite = ElementTree.SubElement(root, "testsuite", _totals(results), name=kernels, timestamp=self.started)
             properties = ElementTree.SubElement(suite, "properties")
-            for name, value in facts.items():
+            for name, value in (facts | {"geometry": results[0].geometry or None}).items():
                 if value is not None:
                     ElementTree.SubElement(properties, "property", name=name, value=str(value))
             suite.extend(map(_testcase, results))

@@ -13,7 +13,8 @@ from multiprocessing.connection import wait
 import torch
 
 from . import worker
-from .report import Result, Status
+from .geometry import Geometry
+from .report import Result, Status, Survey
 from .worker import Task
 
 _START_SECONDS = 300
@@ -40,7 +41,9 @@ class Runner:
     jobs: int
     timeout: float  # seconds for one case, compiling included
     fenced: bool = True
+    geometry: Geometry | None = None
     modules: set[str] = dataclasses.field(default_factory=set)  # the top-level packages that providers imported
+    surveys: dict[str, Survey] = dataclasses.field(default_factory=dict)  # by kernels
 
     def run(self, tasks: Sequence[Task]) -> Generator[Result, None, None]:
         """Yields each task's result as it comes."""
@@ -77,7 +80,9 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # a GPU's state does not survive a fork
         self.connection, theirs = context.Pipe()
         self._runner = runner
-        self._process = context.Process(target=worker.serve, args=(theirs, runner.device, runner.fenced))
+        self._process = context.Process(
+            target=worker.serve, args=(theirs, runner.device, runner.fenced, runner.geometry)
+        )
         self._process.start()
         theirs.close()
         self.task: Task | None = None
@@ -109,6 +114,8 @@ class _Worker:
         if reply is None:
             return None
         self._runner.modules |= reply.modules
+        if reply.survey:
+            self._runner.surveys[reply.result.kernels] = reply.survey
         if not reply.healthy:
             self.stop(0)
         result: Result = reply.result

@@ -11,11 +11,13 @@ from ..plan import Plan
 from ..reference import compare
 from . import checks, oracle
 from .facts import Facts
+from .geometry import lengthened
 from .pool import Pool
 from .spec import Setup, Step
 from .subject import Subject, rounds_queries
 
 _DISTINCT_LATENTS = 4099  # a longer history draws its latent rows from this many
+_MOST_QUERIES = 1 << 20  # only cases of `store` have more, which they never read
 # Factors on the latent rows and on the queries. The extremes leave fp16's range while the logits stay ordinary.
 _GAINS = {"normal": (1, 1), "peaked": (1, 8), "wide": (1, 2**-3), "huge": (2**17, 2**-17), "tiny": (2**-15, 2**15)}
 
@@ -34,12 +36,17 @@ class Inputs(NamedTuple):
 
 
 class Scene:
-    """Has pages for all of `steps`, and their prefixes cached. Page 0 and whatever is unused hold poison."""
+    """Has pages for all of `steps`, and their prefixes cached. Page 0 and whatever is unused hold poison.
+
+    At a geometry of the subject's, `self.setup` is refitted to it, and every step that it is given is `lengthened`.
+    """
 
     def __init__(self, subject: Subject, setup: Setup, *steps: Step) -> None:
+        self._shift = subject.geometry.shift(setup) if subject.geometry else 0
+        setup = subject.geometry.refit(setup) if subject.geometry else setup
         self.subject, self.setup = subject, setup
         self.attn = setup.attention(subject.device, subject.kernels)
-        requests = [request for step in steps for request in step.requests()]
+        requests = [request for step in steps for request in self.lengthened(step).requests()]
         history = [0] * (max((request.row for request in requests), default=0) + 1)
         lengths = history.copy()
         for row, prefix, new, _ in requests:
@@ -49,10 +56,14 @@ class Scene:
         self._allocate([min(length, capacity) for length in lengths], capacity)
         self._cache_history([min(length, capacity) for length in history])
 
+    def lengthened(self, step: Step) -> Step:
+        """The step as it runs, with its contexts as near a larger top-k as they were to the case's own."""
+        return lengthened(step, self._shift)
+
     def batch(self, step: Step, *, on_device: bool = False) -> Batch:
         """With `on_device`, nothing but the kernels may read its lengths, even on a CPU."""
         convert = self.subject.tensor if on_device else list
-        prefixes, rows = convert(step.prefixes), None if step.rows is None else convert(step.rows)
+        prefixes, rows = convert(self.lengthened(step).prefixes), None if step.rows is None else convert(step.rows)
         if isinstance(step.new, int):
             trees = step.parents and (step.parents[0] if len(step.parents) == 1 else step.parents)
             parents = None if trees is None else convert(trees)
@@ -69,7 +80,7 @@ class Scene:
 
     def facts(self, step: Step, count: int | None = None) -> Facts:
         count = step.num_tokens if count is None else count
-        return Facts(step, count, self.table, self.page_size, self.cache.num_slots)
+        return Facts(self.lengthened(step), count, self.table, self.page_size, self.cache.num_slots)
 
     def inputs(self, step: Step, rows: int | None = None) -> Inputs:
         """Random rows for the step's tokens, and NaN for padding."""
@@ -77,14 +88,14 @@ class Scene:
         padding = self.facts(step, rows).slots < 0
         count = len(padding)
         inputs = Inputs(
-            (normal(count, setup.heads, setup.latent_dim + setup.rope_dim) * _GAINS[setup.values][1]).to(setup.dtype),
+            self._queries(count),
             self._latents(count),
             self._index_rows(count, setup.index_heads),
             # These keys outscore the history, so a token that can see a later one picks it.
             self._index_rows(count) * 2,
             normal(count, setup.index_heads) + 0.5,
         )
-        for tensor in inputs:
+        for tensor in inputs if padding.any() else ():
             tensor[padding] = torch.nan
         return inputs
 
@@ -110,6 +121,12 @@ class Scene:
         keys = self.subject.uniform(step.num_tokens, len(positions)) + (positions == facts.visible[:, None] - 1)
         best, picks = keys.masked_fill(~facts.sees(slice(None), positions), -1).topk(width, dim=1)
         return picks.masked_fill(best < 0, -1).int()
+
+    def lose_pages(self, step: Step) -> None:
+        """Puts two pages of the first request's history outside the cache, and the page of the step's last token."""
+        size, facts = self.page_size, self.facts(step)
+        self.table[0, 128 // size], self.table[0, 320 // size] = -1, self.cache.num_slots // size
+        self.table[facts.rows[-1], (facts.visible[-1] - 1) // size] = 2**24
 
     def check_picks(self, step: Step, inputs: Inputs, picks: Tensor) -> None:
         facts = self.facts(step, len(inputs.index_q))
@@ -176,6 +193,12 @@ class Scene:
         if setup.index:
             for part in slots.split(1 << 16):
                 pool.put_index_bytes(part, pool.encode_index(self._index_rows(len(part)), setup.free_scales))
+
+    def _queries(self, count: int) -> Tensor:
+        setup = self.setup
+        distinct = count if count * setup.heads <= _MOST_QUERIES else 1
+        queries = self.subject.normal(distinct, setup.heads, setup.latent_dim + setup.rope_dim)
+        return (queries * _GAINS[setup.values][1]).to(setup.dtype).expand(count, -1, -1)
 
     def _latents(self, count: int) -> Tensor:
         setup, width = self.setup, self.setup.latent_dim + self.setup.rope_dim

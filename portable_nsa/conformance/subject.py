@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..devices import target
-from ..runtime import providers
+from ..errors import UnsupportedError
+from ..runtime import dispatch, providers
+from .geometry import Geometry
 
 _Result = TypeVar("_Result")
 
@@ -23,6 +26,7 @@ class Subject:
     kernels: dict[str, str]
     generator: torch.Generator
     graph: bool
+    geometry: Geometry | None = None  # to which each Scene is refitted
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -69,6 +73,12 @@ class Subject:
             return result
 
         return replay
+
+
+def is_objection(error: UnsupportedError) -> bool:
+    """Whether dispatch raised it, before any kernel ran."""
+    *_, (origin, _) = traceback.walk_tb(error.__traceback__)
+    return origin.f_globals is vars(dispatch)
 
 
 def rounds_queries(name: str, device: torch.device) -> bool:

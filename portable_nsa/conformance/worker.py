@@ -1,6 +1,7 @@
 """The process in which cases run, so that a kernel that crashes or hangs takes only its own case down."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import multiprocessing
 import os
@@ -20,8 +21,10 @@ from ..runtime.dispatch import SELF_CHECK_VARIABLE
 from .case import Case, NotRun, Size
 from .cases import CASES
 from .execution import execute
-from .report import Result, Status
+from .geometry import Geometry
+from .report import Result, Status, Survey
 from .subject import rounds_queries
+from .survey import accepted_geometry, survey
 
 _TRACE_FRAMES = 6
 _AMPLE_BYTES = {Size.SMALL: 4 << 30, Size.MEDIUM: 16 << 30, Size.LARGE: 16 << 30}
@@ -37,9 +40,10 @@ class Reply(NamedTuple):
     result: Result
     healthy: bool  # whether the process can take another case
     modules: frozenset[str]  # the top-level packages that providers have imported
+    survey: Survey | None  # of the task's kernels
 
 
-def serve(connection: Connection, device: torch.device, fenced: bool) -> None:
+def serve(connection: Connection, device: torch.device, fenced: bool, geometry: Geometry | None) -> None:
     """Sends None once it is ready, and then a Reply for each Task."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner decides what an interrupt ends
     faulthandler.enable()
@@ -55,16 +59,46 @@ def serve(connection: Connection, device: torch.device, fenced: bool) -> None:
         while True:
             task = connection.recv()
             case = CASES[task.case]
-            result = judge(case, device, task.kernels, fenced)
+            result = judge(case, device, task.kernels, fenced, geometry)
             broke_off = result.status is Status.FAILED or result.message == _NO_MEMORY
             healthy = not broke_off or _survived(case, device)
-            connection.send(Reply(result, healthy, _packages() - known))
+            surveyed = _survey(task.kernels, device, geometry) if healthy else None
+            connection.send(Reply(result, healthy, _packages() - known, surveyed))
 
 
-def judge(case: Case, device: torch.device, kernels: str, fenced: bool = True) -> Result:
+def judge(
+    case: Case, device: torch.device, kernels: str, fenced: bool = True, geometry: Geometry | None = None
+) -> Result:
+    """Unless a geometry is asked for, a case that the provider objects to runs again at one that it accepts."""
+    result = _attempt(case, device, kernels, fenced, geometry)
+    if geometry or result.status is not Status.UNSUPPORTED or not case.refits:
+        return result
+    if not (accepted := _accepted(kernels, device)):
+        return result
+    result = _attempt(case, device, kernels, fenced, accepted)
+    place = [f"at {accepted}"] if result.ran else []
+    return dataclasses.replace(result, message="\n".join(filter(None, [result.message, *place])))
+
+
+def _accepted(kernels: str, device: torch.device) -> Geometry | None:
+    try:
+        return accepted_geometry(kernels, device)
+    except Exception:  # a provider whose objections raise fails its cases, which say so
+        return None
+
+
+def _survey(kernels: str, device: torch.device, asked: Geometry | None) -> Survey | None:
+    accepted = None if asked else _accepted(kernels, device)
+    try:
+        return dataclasses.replace(survey(kernels, device), geometry=str(accepted) if accepted else None)
+    except UnsupportedError:  # it does not load
+        return None
+
+
+def _attempt(case: Case, device: torch.device, kernels: str, fenced: bool, geometry: Geometry | None) -> Result:
     start, status, message = time.perf_counter(), Status.PASSED, ""
     try:
-        execute(case, device, kernels, fenced=fenced)
+        execute(case, device, kernels, fenced=fenced, geometry=geometry)
         if "attend" in case.operations and rounds_queries(kernels, device):
             message = f"within {FP8_ATTENTION_TOLERANCE:.0%}, the tolerance for attention in fp8"
     except Mismatch as mismatch:

@@ -4,15 +4,17 @@ import itertools
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from ...errors import CapacityError
+from ...errors import CapacityError, UnsupportedError
 from .. import checks
 from ..case import Group, Size
 from ..scene import Scene
 from ..spec import BRIEF, FNUZ, LAYOUTS, STEPS, WIDEST_TREE, Setup, Step
-from ..subject import Subject
+from ..subject import Subject, is_objection
+from .picks import GROUP as PICKS
 
-GROUP = Group("attend", ("attend",))
+GROUP = Group("attend", ("attend",), refits=True)
 _SETUP = Setup(index=None)
 _V32_SCALE = 0.1352338
 
@@ -22,7 +24,7 @@ def attends(subject: Subject, setup: Setup, step: Step = BRIEF, sink: bool = Fal
     q, picks, plan = scene.stored(step).q, scene.random_picks(step), scene.plan(step)
     sinks, sums, before = None, None, scene.pool.snapshot()
     if sink:
-        sinks = 6 + 3 * subject.normal(setup.heads)  # around the lse, so that they matter
+        sinks = 6 + 3 * subject.normal(scene.setup.heads)  # around the lse, so that they matter
         sinks[0], sinks[-1] = -torch.inf, 200
     if lse:
         out, sums = scene.attn.attend(plan, scene.cache, q, picks, sink=sinks, return_lse=True)
@@ -97,21 +99,34 @@ for _format, _heads, _rows in itertools.product(("fp8", "plain"), (8, 16), (70, 
     GROUP.add(f"{_rows}-rows-{_format}-{_heads}-heads", _with_spare_rows, _setup, _rows)
 
 
+def _check_with_any_lse(scene: Scene, step: Step, q: Tensor, picks: Tensor) -> None:
+    """A provider that gives no lse is still held to its output."""
+    plan = scene.plan(step)
+    try:
+        out, lse = scene.attn.attend(plan, scene.cache, q, picks.clone(), return_lse=True)
+    except UnsupportedError as error:
+        if not is_objection(error):
+            raise
+        out, lse = scene.attn.attend(plan, scene.cache, q, picks.clone()), None
+    scene.check_output(step, q, picks, out, lse)
+    plan.check()
+
+
 def _ignores(subject: Subject, setup: Setup, step: Step) -> None:
     """Picks that are negative or unseen, anywhere in the row; whole blocks of them; and rows with nothing else."""
     scene = Scene(subject, setup, step)
-    q, picks, plan = scene.stored(step).q, scene.random_picks(step), scene.plan(step)
-    junk = subject.tensor([-1, -2, -(2**31), 2**31 - 1, 1023, 1024, 2**20])
+    inputs, picks, capacity = scene.inputs(step), scene.random_picks(step), scene.table.shape[1] * scene.page_size
+    inputs.latent.mul_(3)  # among thousands of picks, a node that is wrongly seen must still show
+    scene.write(step, inputs)
+    junk = subject.tensor([-1, -2, -(2**31), 2**31 - 1, capacity - 1, capacity, 2**20])
     junk = junk[subject.integers(0, len(junk), *picks.shape)]
     picks = torch.where(subject.uniform(*picks.shape) < 0.3, junk, picks)
     # Every node of the request, of which each token sees only some.
-    nodes = scene.facts(step).prefixes[:, None] + torch.arange(64, device=subject.device)
+    nodes = scene.facts(step).prefixes[:, None] + torch.arange(min(64, picks.shape[1]), device=subject.device)
     picks = torch.where(picks >= nodes[:, :1], junk, picks)
     picks[:, -64:] = nodes
     picks[0, :192], picks[1] = -1, junk[1]
-    out, lse = scene.attn.attend(plan, scene.cache, q, picks.clone(), return_lse=True)
-    scene.check_output(step, q, picks, out, lse)
-    plan.check()
+    _check_with_any_lse(scene, step, inputs.q, picks)
 
 
 GROUP.add("ignored-picks", _ignores, _SETUP, Step([573, 20], 3))
@@ -121,21 +136,22 @@ GROUP.add("ignored-picks-tree", _ignores, _SETUP, STEPS["tree"])
 GROUP.add("ignored-picks-tree-of-64", _ignores, _SETUP, Step([9], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
 
 
+GROUP.cases += PICKS.cases
+
+
 @GROUP.case()
 def extreme_logits(subject: Subject) -> None:
     """All far below zero, all far above, all equal, and a maximum that rises to the last pick."""
     step = Step([255], 4)
     scene = Scene(subject, _SETUP, step)
-    q, positions = scene.stored(step).q, torch.arange(256, device=subject.device)
+    q, positions = scene.stored(step).q, torch.arange(scene.setup.topk, device=subject.device)
     slots = scene.facts(step).locate(subject.tensor([0]), positions)
     rows = scene.pool.decode_latent(scene.pool.latent_bytes(slots))
-    rows[:, 512], rows[:, 513] = 64, positions
+    rows[:, -2], rows[:, -1] = 64, positions * 256 / len(positions)
     scene.pool.put_latent_bytes(slots, scene.pool.encode_latent(rows.bfloat16()))
-    q[..., 512:514] = 0
-    q[0, :, 512], q[1, :, 512], q[2], q[3, :, 513] = -64, 64, 0, 16
-    picks = positions.int().repeat(4, 1)
-    out, lse = scene.attn.attend(scene.plan(step), scene.cache, q, picks, return_lse=True)
-    scene.check_output(step, q, picks, out, lse)
+    q[..., -2:] = 0
+    q[0, :, -2], q[1, :, -2], q[2], q[3, :, -1] = -64, 64, 0, 16
+    _check_with_any_lse(scene, step, q, positions.int().repeat(4, 1))
 
 
 def _large_logits_on_free_scales(subject: Subject, setup: Setup) -> None:
@@ -164,7 +180,7 @@ def _large_logits_on_free_scales(subject: Subject, setup: Setup) -> None:
 for _heads, _rope_dim in ((8, 64), (16, 64), (64, 64), (64, 0)):
     _setup = replace(_SETUP, heads=_heads, rope_dim=_rope_dim, batch_invariant=True, free_scales=True)
     _name = f"large-logits-free-scales-{_heads}-heads{'' if _rope_dim else '-no-rope'}"
-    GROUP.add(_name, _large_logits_on_free_scales, _setup)
+    GROUP.add(_name, _large_logits_on_free_scales, _setup, refits=False)
 
 
 @GROUP.case()
@@ -172,12 +188,13 @@ def paired_and_strided(subject: Subject) -> None:
     """Heads first, as a batched matmul leaves them; picks and the output cut from wider tensors; spare rows."""
     scene = Scene(subject, _SETUP, BRIEF)
     q, picks = scene.stored(BRIEF, BRIEF.num_tokens + 2).q, scene.random_picks(BRIEF)
-    nope, rope = q[..., :512].transpose(0, 1).contiguous().transpose(0, 1), torch.cat([q, q], dim=2)[..., 512:576]
-    whole = torch.full((8, len(q), 528), 7.0, dtype=q.dtype, device=subject.device).transpose(0, 1)
+    (rows, heads, width), dim = q.shape, scene.setup.latent_dim
+    nope, rope = q[..., :dim].transpose(0, 1).contiguous().transpose(0, 1), torch.cat([q, q], dim=2)[..., dim:width]
+    whole = torch.full((heads, rows, dim + 16), 7.0, dtype=q.dtype, device=subject.device).transpose(0, 1)
     strided_picks = torch.cat([picks[:, :1], picks], dim=1)[:, 1:]
-    scene.attn.attend(scene.plan(BRIEF), scene.cache, (nope, rope), strided_picks, out=whole[..., 8:520])
-    scene.check_output(BRIEF, q, picks, whole[..., 8:520])
-    beside = torch.cat([whole[..., :8], whole[..., 520:]], dim=2)
+    scene.attn.attend(scene.plan(BRIEF), scene.cache, (nope, rope), strided_picks, out=whole[..., 8:-8])
+    scene.check_output(BRIEF, q, picks, whole[..., 8:-8])
+    beside = torch.cat([whole[..., :8], whole[..., -8:]], dim=2)
     checks.equal("the columns beside out", beside, torch.full_like(beside, 7.0))
 
 
@@ -195,7 +212,7 @@ def pages_outside_cache(subject: Subject) -> None:
     step = Step([700, 639], 2)
     scene = Scene(subject, _SETUP, step)
     q, picks = scene.stored(step).q, scene.random_picks(step)
-    scene.table[0, 2], scene.table[0, 5], scene.table[1, 10] = -1, scene.cache.num_slots // 64, 2**24
+    scene.lose_pages(step)
     plan = scene.plan(step)
     scene.check_output(step, q, picks, scene.attn.attend(plan, scene.cache, q, picks))
     with checks.raises(CapacityError, "outside the cache"):

@@ -20,7 +20,7 @@ from .layer import GLM_5, INVARIANT, invariant, runs, splits
 from .select import check_select, selects
 from .store import stores
 
-GROUP = Group("faults", LAYER)
+GROUP = Group("faults", LAYER, refits=True)
 _LIMIT = 202752  # GLM-5's context
 _AT_LIMIT = Step([_LIMIT - 2], 4)
 
@@ -46,7 +46,7 @@ GROUP.add("verify-past-context-limit", _verify_past_context_limit, size=Size.MED
 GROUP.add("verify-past-context-limit-graph", _verify_past_context_limit, size=Size.MEDIUM, graph=True)
 
 
-@GROUP.case(size=Size.MEDIUM)
+@GROUP.case(size=Size.MEDIUM, refits=False)
 def verify_past_table(subject: Subject) -> None:
     """The same step with a table of exactly the context limit."""
     scene = Scene(subject, replace(GLM_5, capacity=_LIMIT), _AT_LIMIT)
@@ -68,7 +68,8 @@ def lengths_in_any_container(subject: Subject) -> None:
     scene = Scene(subject, Setup(), step)
     inputs, _, out = scene.run_layer(step, scene.plan(step))
     for lengths in (tuple(new), array.array("q", new), subject.tensor(new), subject.tensor(new, torch.int64)):
-        plan = scene.attn.plan(Batch.extend(scene.table, step.prefixes, lengths, num_tokens=7))
+        prefixes = scene.lengthened(step).prefixes
+        plan = scene.attn.plan(Batch.extend(scene.table, prefixes, lengths, page_size=scene.page_size, num_tokens=7))
         checks.same_bits(f"out, from {lengths!r}", scene.layer(plan, inputs)[1], out)
 
 
@@ -96,7 +97,7 @@ for _name, _scores, _expected in (
     ("some-tied", [0, 0, 5, 0, 0, 2, 0, 0], [0, 1, 2, 5]),
     ("nan-scores", [torch.nan, 3, torch.nan, 1, torch.nan, torch.nan], [1, 3, -1, -1]),  # vllm 50201
 ):
-    GROUP.add(_name, _picks, _scores, _expected, operations=("topk",))
+    GROUP.add(_name, _picks, _scores, _expected, operations=("topk",), refits=False)
 
 # FlashMLA 212.
 GROUP.add("bits-depend-on-neighbours", invariant, GLM_5, Step([3000] + [700] * 31, 1), size=Size.MEDIUM)
@@ -128,7 +129,8 @@ def minus_one_is_not_slot_0(subject: Subject) -> None:
     """vllm 45324."""
     step = Step([5], 1)
     scene = Scene(subject, Setup(index=None), step)
-    q, picks = scene.stored(step).q, subject.tensor([[0, 1, -1]])
+    width = scene.setup.topk if subject.geometry else 3
+    q, picks = scene.stored(step).q, subject.tensor([[0, 1] + [-1] * (width - 2)])
     out = scene.attn.attend(scene.plan(step), scene.cache, q, picks.clone())  # a kernel might clamp them in place
     scene.check_output(step, q, picks, out)
 
@@ -159,7 +161,7 @@ GROUP.add("far-scores", _far_scores, 2200, operations=SELECT, size=Size.MEDIUM)
 GROUP.add("far-scores-full-table", _far_scores, 1 << 20, operations=SELECT, size=Size.LARGE)
 
 
-@GROUP.case(*SELECT, size=Size.MEDIUM)
+@GROUP.case(*SELECT, size=Size.MEDIUM, refits=False)
 def scores_in_little_memory(subject: Subject) -> None:
     """sglang 35201: 64 queries and 1024 keys in 16 KiB."""
     step = Step([960], [64])
@@ -198,10 +200,10 @@ def _writes_flavour(subject: Subject, fp8: torch.dtype, tiny: int, code: int, sc
     checks.equal("768, read back", scene.pool.decode_latent(row)[0, :1], [768.0])
 
 
-GROUP.add("reads-e4m3fn", _reads_flavour, torch.float8_e4m3fn, 1.0, operations=("attend",))
-GROUP.add("reads-fnuz", _reads_flavour, FNUZ, 0.5, operations=("attend",))
-GROUP.add("writes-e4m3fn", _writes_flavour, torch.float8_e4m3fn, 0x80, 0x7C, 2.0, operations=("store",))
-GROUP.add("writes-fnuz", _writes_flavour, FNUZ, 0x00, 0x7C, 4.0, operations=("store",))
+GROUP.add("reads-e4m3fn", _reads_flavour, torch.float8_e4m3fn, 1.0, operations=("attend",), refits=False)
+GROUP.add("reads-fnuz", _reads_flavour, FNUZ, 0.5, operations=("attend",), refits=False)
+GROUP.add("writes-e4m3fn", _writes_flavour, torch.float8_e4m3fn, 0x80, 0x7C, 2.0, operations=("store",), refits=False)
+GROUP.add("writes-fnuz", _writes_flavour, FNUZ, 0x00, 0x7C, 4.0, operations=("store",), refits=False)
 
 # vllm 40763 and sglang 32738: kernels refused shapes that engines use. Every other case has 8 heads.
 GROUP.add("16-index-heads", runs, Setup(index_heads=16))
@@ -209,7 +211,7 @@ for _page_size in (1, 16, 256):
     GROUP.add(f"page-size-{_page_size}", runs, Setup(page_size=_page_size))
 
 
-@GROUP.case(*SELECT)
+@GROUP.case(*SELECT, refits=False)
 def relu_on_each_head(subject: Subject) -> None:
     """transformers 44364: with dots (3, -5) and (1, 1), the first key wins only if each head is clipped."""
     step = Step([0], [2])

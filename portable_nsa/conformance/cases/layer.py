@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch
+from ...errors import CapacityError
 from ...reference.compare import Mismatch
 from .. import checks
 from ..case import LAYER, SELECT, Group, Size
@@ -14,7 +15,7 @@ from ..scene import Inputs, Scene, device_only
 from ..spec import BRANCHES, BRIEF, CHAIN, STAR, STEPS, Setup, Step
 from ..subject import Subject
 
-GROUP = Group("layer", LAYER)
+GROUP = Group("layer", LAYER, refits=True)
 GLM_5 = Setup(topk=2048)
 DEEPSEEK = Setup(heads=128, index_heads=64, topk=2048, scale=0.1352338)
 INVARIANT = Setup(batch_invariant=True)
@@ -33,6 +34,17 @@ GROUP.add("plain", runs, Setup(latent="plain", index="plain"))
 GROUP.add("raw-and-preshuffled", runs, Setup(latent="fp8_raw", index="fp8_preshuffled"))
 GROUP.add("glm-5", runs, GLM_5, Step([5000, 2046], 4), size=Size.MEDIUM)
 GROUP.add("deepseek-v3.2", runs, DEEPSEEK, Step([5000, 2047], 2), size=Size.MEDIUM)
+
+
+@GROUP.case()
+def pages_outside_cache(subject: Subject) -> None:
+    step = Step([700, 639], 2)
+    scene = Scene(subject, Setup(), step)
+    scene.lose_pages(step)
+    plan = scene.plan(step)
+    scene.run_layer(step, plan)
+    with checks.raises(CapacityError, "outside the cache"):
+        plan.check()
 
 
 @GROUP.case()
@@ -98,7 +110,7 @@ def _replans(subject: Subject) -> None:
     steps = Step([3, 9], [1, 1], spare_tokens=3), Step([600, 300], [2, 3]), Step([-1, 500], [2, 1], spare_tokens=2)
     scene = Scene(subject, Setup(), *steps, Step([600, 600], 4))
     prefixes, new = subject.tensor(steps[0].prefixes), subject.tensor(steps[0].new)
-    batch = Batch.extend(scene.table, prefixes, new, num_tokens=5)
+    batch = Batch.extend(scene.table, prefixes, new, page_size=scene.page_size, num_tokens=5)
     batch = device_only(replace(batch, _new_lens=new))
     plan, static = scene.attn.plan(batch), scene.inputs(steps[0])
 
@@ -109,7 +121,7 @@ def _replans(subject: Subject) -> None:
     replay = subject.replayable(planned_layer)
     for step in steps[1:]:
         scene.table.copy_(scene.table.flip(0))
-        prefixes.copy_(subject.tensor(step.prefixes))
+        prefixes.copy_(subject.tensor(scene.lengthened(step).prefixes))
         new.copy_(subject.tensor(step.new))
         _fill(static, scene.inputs(step))
         before = scene.pool.snapshot()
@@ -240,7 +252,7 @@ def nan_stays_in_its_request(subject: Subject) -> None:
     inputs.latent[0], inputs.index_k[0], inputs.index_weights[1, 3] = torch.nan, torch.nan, torch.inf
     inputs.q[4], inputs.index_q[4], inputs.index_weights[5] = torch.nan, torch.nan, torch.nan
     picks, out = scene.layer(scene.plan(step), inputs)
-    checks.picks_form(picks, 6, 256)
+    checks.picks_form(picks, 6, scene.setup.topk)
     checks.equal("picks that a token sees", scene.facts(step).sees(slice(None), picks.long()), picks >= 0)
     healthy, which = Step([500], 2, rows=[1]), slice(2, 4)
     scene.check_picks(healthy, inputs.rows(which), picks[which])

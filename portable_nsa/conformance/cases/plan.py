@@ -15,7 +15,7 @@ from ..scene import Scene, device_only
 from ..spec import BRANCHES, STAR, STEPS, WIDEST_TREE, Setup, Step
 from ..subject import Subject
 
-GROUP = Group("plan", ("plan",))
+GROUP = Group("plan", ("plan",), refits=True)
 _SETUP = Setup(latent=None)
 _NOT_COMPARED = ("limits", "table", "request_stops", "record")
 
@@ -79,9 +79,11 @@ GROUP.add("update-trees", _updated, STEPS["tree"], Step([-1, 400, 2], 3, parents
 def strided_inputs(subject: Subject) -> None:
     step = STEPS["mixed"]
     scene = Scene(subject, _SETUP, step)
-    prefixes, new, rows = subject.tensor([step.prefixes, step.new, step.rows], torch.int64).T.contiguous().unbind(1)
+    columns = [scene.lengthened(step).prefixes, step.new, step.rows]
+    prefixes, new, rows = subject.tensor(columns, torch.int64).T.contiguous().unbind(1)
     scene.table = torch.cat([scene.table, scene.table], dim=1)[:, : scene.table.shape[1]]
-    batch = device_only(Batch.extend(scene.table, prefixes, new, rows=rows, num_tokens=step.num_tokens))
+    batch = Batch.extend(scene.table, prefixes, new, page_size=scene.page_size, rows=rows, num_tokens=step.num_tokens)
+    batch = device_only(batch)
     check_plan(scene, step, batch, scene.attn.plan(batch))
 
 

@@ -11,7 +11,7 @@ from ..scene import Inputs, Scene
 from ..spec import BRANCHES, BRIEF, LAYOUTS, STEPS, WIDEST_TREE, Setup, Step
 from ..subject import Subject
 
-GROUP = Group("select", SELECT)
+GROUP = Group("select", SELECT, refits=True)
 _SETUP = Setup(latent=None)
 
 
@@ -83,10 +83,11 @@ def equal_scores(subject: Subject) -> None:
     step = Step([600], 3)
     scene = Scene(subject, _SETUP, step)
     inputs = scene.stored(step)
-    slots = scene.facts(step).locate(subject.tensor([0]), torch.arange(603, device=subject.device))
-    scene.pool.put_index_bytes(slots, scene.pool.index_bytes(slots[:1]).expand(603, -1))
+    facts = scene.facts(step)
+    slots = facts.locate(subject.tensor([0]), torch.arange(int(facts.visible[-1]), device=subject.device))
+    scene.pool.put_index_bytes(slots, scene.pool.index_bytes(slots[:1]).expand(len(slots), -1))
     inputs.index_weights[0], inputs.index_q[1] = 0, 0
-    checks.same_picks(check_select(scene, step, inputs), [list(range(256))] * 3)
+    checks.same_picks(check_select(scene, step, inputs), [list(range(scene.setup.topk))] * 3)
 
 
 @GROUP.case()
@@ -96,7 +97,7 @@ def weights_and_ranges(subject: Subject) -> None:
     scene = Scene(subject, _SETUP, step)
     inputs = scene.stored(step)
     inputs.index_weights[0] = -inputs.index_weights[0].abs()
-    sizes = torch.exp2(subject.integers(-10, 10, 32).float()).bfloat16()
+    sizes = torch.exp2(subject.integers(-10, 10, scene.setup.index_heads).float()).bfloat16()
     inputs.index_q[1] *= sizes[:, None]
     inputs.index_weights[1] /= sizes
     inputs.index_weights[2] *= 1e12
@@ -109,12 +110,13 @@ def strided_with_out(subject: Subject) -> None:
     """bf16 weights and queries cut from wider tensors, more rows than the plan has, and the caller's own output."""
     scene = Scene(subject, _SETUP, BRIEF)
     inputs = scene.stored(BRIEF, BRIEF.num_tokens + 3)
-    index_q = torch.cat([inputs.index_q] * 2, dim=2).transpose(0, 1).contiguous().transpose(0, 1)[..., 128:]
+    dim, k = scene.setup.index_dim, scene.setup.topk
+    index_q = torch.cat([inputs.index_q] * 2, dim=2).transpose(0, 1).contiguous().transpose(0, 1)[..., dim:]
     weights = inputs.index_weights.bfloat16().T.contiguous().T
-    whole = torch.full((len(index_q), 259), 12345, dtype=torch.int32, device=subject.device)
-    scene.attn.select(scene.plan(BRIEF), scene.cache, index_q, weights, out=whole[:, 1:257])
-    scene.check_picks(BRIEF, inputs._replace(index_weights=weights), whole[:, 1:257])
-    checks.equal("the columns beside out", whole[:, [0, 257, 258]], [[12345] * 3] * len(whole))
+    whole = torch.full((len(index_q), k + 3), 12345, dtype=torch.int32, device=subject.device)
+    scene.attn.select(scene.plan(BRIEF), scene.cache, index_q, weights, out=whole[:, 1:-2])
+    scene.check_picks(BRIEF, inputs._replace(index_weights=weights), whole[:, 1:-2])
+    checks.equal("the columns beside out", whole[:, [0, -2, -1]], [[12345] * 3] * len(whole))
 
 
 @GROUP.case()
@@ -130,7 +132,7 @@ def few_rows_of_a_plan_in_passes(subject: Subject) -> None:
     step = Step([1023] * 5, 1)
     scene = Scene(subject, replace(_SETUP, capacity=1024, workspace_bytes=32 << 10), step)
     inputs, plan = scene.stored(step), scene.attn.plan(scene.batch(step), max_requests=16, max_tokens=64)
-    out = torch.full((5, _SETUP.topk), -2, dtype=torch.int32, device=subject.device)
+    out = torch.full((5, scene.setup.topk), -2, dtype=torch.int32, device=subject.device)
     scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights, out=out))
 
 
@@ -140,14 +142,14 @@ def pages_outside_cache(subject: Subject) -> None:
     step = Step([700, 638], 4)
     scene = Scene(subject, _SETUP, step)
     inputs = scene.stored(step)
-    scene.table[0, 2], scene.table[0, 5], scene.table[1, 10] = -1, scene.cache.num_slots // 64, 2**24
+    scene.lose_pages(step)
     plan = scene.plan(step)
     scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights))
     with checks.raises(CapacityError, "outside the cache"):
         plan.check()
 
 
-@GROUP.case()
+@GROUP.case(refits=False)
 def slots_that_nearly_make_pages(subject: Subject) -> None:
     """Each 64 entries of a slot table count up as a page's do, but for one flaw."""
     step = Step([700], 4)

@@ -8,9 +8,10 @@ from torch import Tensor
 from ...attention import topk
 from .. import checks, oracle
 from ..case import Group, Size
+from ..geometry import REAL_K
 from ..subject import Subject
 
-GROUP = Group("topk", ("topk",))
+GROUP = Group("topk", ("topk",), refits=True)
 _Row = Callable[[Subject, Tensor], Tensor]  # from the positions, as fp32, to their scores
 
 
@@ -29,6 +30,11 @@ def _bits(low: int, stop: int) -> _Row:
 def _every(period: int, gain: float) -> _Row:
     """Misleads a sample of every `period`-th score."""
     return lambda subject, at: subject.normal(len(at)) + gain * (at % period == 0)
+
+
+def _every_eighth_run(phase: int, gain: float) -> _Row:
+    """Misleads a sample of one run of 8 scores in eight: its threshold is too high, or with a loss too low."""
+    return lambda subject, at: subject.normal(len(at)) + gain * (at // 8 % 8 == phase)
 
 
 _ROWS: dict[str, list[_Row]] = {
@@ -79,8 +85,13 @@ _ROWS: dict[str, list[_Row]] = {
 }
 
 
+def _refitted(subject: Subject, k: int = REAL_K) -> int:
+    return subject.geometry.config.topk if subject.geometry else k
+
+
 def check_topk(subject: Subject, scores: Tensor, lengths: Sequence[int] | Tensor, k: int) -> None:
     """The right picks, and the same bits from a second call. Scores past a row's length would all win."""
+    k = _refitted(subject, k)
     counts = torch.as_tensor(lengths, dtype=torch.int32, device=subject.device)
     scores.masked_fill_(torch.arange(scores.shape[1], device=subject.device) >= counts[:, None], torch.inf)
     before = scores.clone()
@@ -102,15 +113,21 @@ for _name, _rows in _ROWS.items():
     GROUP.add(f"{_name}-1m", _adversarial, _rows, 1 << 20, 2048, size=Size.LARGE)
     GROUP.add(f"{_name}-many-rows", _adversarial, _rows, 40000, 2048, 80, size=Size.LARGE)
 for _k in (1, 77, 2047, 5000):
-    GROUP.add(f"k-{_k}", _adversarial, [_ROWS["random"][0], _ROWS["ties"][1]], 6000, _k)
+    GROUP.add(f"k-{_k}", _adversarial, [_ROWS["random"][0], _ROWS["ties"][1]], 6000, _k, refits=False)
+# A gain of 50 leaves too few scores past the threshold or too many, and one of 1 misses by less.
+GROUP.add("misleading-samples", _adversarial, [_every_eighth_run(0, gain) for gain in (50, -50, 1, -1)], 9000, 2048)
+_rows = [_every_eighth_run(phase, gain) for phase in range(8) for gain in (50, -50, 1, -1)]
+GROUP.add("misleading-samples-128k", _adversarial, _rows, 1 << 17, 2048, size=Size.LARGE)
+GROUP.add("misleading-samples-many-rows", _adversarial, _rows, 32768, 2048, 10, size=Size.LARGE)
 
 
 @GROUP.case()
 def lengths_around_k(subject: Subject) -> None:
-    scores = subject.normal(8, 2304)
+    k = _refitted(subject)
+    scores = subject.normal(8, k + 256)
     scores[:, 1] = torch.nan
     scores[:, 2] = -torch.inf
-    check_topk(subject, scores, [0, 1, 3, 2047, 2048, 2049, 2050, 2304], 2048)
+    check_topk(subject, scores, [0, 1, 3, k - 1, k, k + 1, k + 2, k + 256], k)
 
 
 def _gaussian(subject: Subject, width: int, lengths: list[int], k: int = 2048) -> None:
@@ -119,7 +136,7 @@ def _gaussian(subject: Subject, width: int, lengths: list[int], k: int = 2048) -
 
 GROUP.add("one-long-row", _gaussian, 42000, [41999])  # long enough for several blocks to share
 # More rows than an H100 has multiprocessors, and one that is long enough to be sampled.
-GROUP.add("many-short-rows", _gaussian, 5000, [5000, *range(133)], 100)
+GROUP.add("many-short-rows", _gaussian, 5000, [5000, *range(133)], 100, refits=False)
 GROUP.add("narrower-than-k", _gaussian, 5, [5, 2])
 GROUP.add("negative-length", _gaussian, 2304, [-1, 2304, -(2**31)])
 # Only lengths on a GPU can be too long without an error.
@@ -140,8 +157,8 @@ def ragged_rows(subject: Subject) -> None:
 @GROUP.case(graph=True)
 def graph(subject: Subject) -> None:
     scores, lengths = subject.normal(4, 70000), subject.tensor([1, 1, 1, 1])
-    replay = subject.replayable(lambda: topk(scores, lengths, 2048, kernels=subject.kernels))
+    replay = subject.replayable(lambda: topk(scores, lengths, _refitted(subject), kernels=subject.kernels))
     for counts in ([70000, 3000, 0, 2048], [5, 69999, 40000, 2049]):
         scores.copy_(subject.normal(4, 70000).bfloat16())
         lengths.copy_(subject.tensor(counts))
-        checks.same_picks(replay(), oracle.topk(scores, lengths, 2048))
+        checks.same_picks(replay(), oracle.topk(scores, lengths, _refitted(subject)))

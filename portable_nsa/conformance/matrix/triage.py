@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from portable_nsa.conformance.report import Report, Result, Status
-
+from ..report import Report, Result, Status
 from .targets import Known
 
 
@@ -15,6 +14,8 @@ class Kind(enum.StrEnum):
     ONE_VENDOR = "One vendor"
     SEVERAL_VENDORS = "Several vendors"
     UNCOMPARED = "Not run by another vendor"
+    REGRESSION = "Regression"
+    SLIVER = "Too little tested"
     KNOWN = "Known failure"
     FIXED = "Known failure that now passes"
     INFRASTRUCTURE = "Infrastructure error"
@@ -22,9 +23,10 @@ class Kind(enum.StrEnum):
 
 class Finding(NamedTuple):
     kind: Kind
-    subject: str  # a case, or for an infrastructure error a target or a file
+    subject: str  # a case, or else a target or a file
     where: str
     detail: str
+    target: str = ""  # for a finding that decides a row's verdict without a failed case
 
 
 class _Outcome(NamedTuple):
@@ -40,7 +42,7 @@ def findings(reports: Mapping[str, Report], vendors: Mapping[str, str], known: S
         _Outcome(name, vendors[name], result)
         for name, report in reports.items()
         for result in report.results
-        if result.ran
+        if result.status is Status.FAILED or (result.ran and not result.mocked)
     ]
     excused = set()
     for entry in known:
@@ -82,3 +84,20 @@ def _where(outcomes: list[_Outcome]) -> str:
     for outcome in outcomes:
         kernels[outcome.target][outcome.result.kernels] = None
     return ", ".join(target + (f" ({', '.join(names)})" if any(names) else "") for target, names in kernels.items())
+
+
+def by_cause(found: Sequence[Finding], kind: Kind) -> list[list[Finding]]:
+    """The findings of a kind, with those together that have one message on the same targets."""
+    alike: dict[object, list[Finding]] = {}
+    for finding in found:
+        if finding.kind is kind:
+            cause = finding.where, finding.detail.partition("\n")[0]
+            alike.setdefault(cause if finding.where else finding, []).append(finding)
+    return list(alike.values())
+
+
+def heading(cause: Sequence[Finding]) -> str:
+    first, *others = cause
+    return (
+        first.subject + (f" and {len(others)} more" if others else "") + (f" on {first.where}" if first.where else "")
+    )

@@ -1,4 +1,4 @@
-"""What `targets.toml` says: the targets, and the failures that are known."""
+"""What a targets file says: the targets, and the failures that are known."""
 
 import dataclasses
 import tomllib
@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
-from portable_nsa import InputError
-from portable_nsa.conformance.report import Result
+from ...errors import InputError
+from ..coverage import PARTS
+from ..report import Result
 
-FILE = Path(__file__).with_name("targets.toml")
 _ON_A_CARD = "-m portable_nsa conformance --device {device} --kernels native,auto,all --level full --json {json}"
 _NAMELESS = ("", "AMD Radeon Graphics")  # what ROCm calls a card that is missing from libdrm's table
 _Entry = TypeVar("_Entry")
@@ -27,6 +27,13 @@ class MatrixTarget:
     minutes: float = 30
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     commands: Sequence[str] = (_ON_A_CARD,)
+    operations: Sequence[str] = tuple(PARTS)  # whose core its conformance reports must cover, when it is required
+    mocks: Sequence[str] = ()  # globs of its tests that run against a stand-in for the vendor's library or card
+
+    @property
+    def runs_the_suite(self) -> bool:
+        """Whether it runs `portable-nsa conformance`, and not only tests of its own."""
+        return any("{json}" in command for command in self.commands)
 
     def is_card(self, device_name: str, arch: str | None) -> bool:
         """By whole words, so that a GH200 is not taken for an H200."""
@@ -59,6 +66,9 @@ def load(path: Path) -> tuple[dict[str, MatrixTarget], list[Known]]:
         for name, fields in record.get("targets", {}).items()
     }
     for target in targets.values():
+        for field in ("modules", "commands", "operations", "mocks"):
+            if not isinstance(getattr(target, field), list | tuple):
+                raise InputError(f"{path}: targets.{target.name}: {field}: expected a list of strings")
         if not target.commands or any(("{json}" in line) == ("{junit}" in line) for line in target.commands):
             raise InputError(f"{path}: targets.{target.name}: expected commands that each write {{json}} or {{junit}}")
     return targets, [_entry(Known, f"{path}: known", fields) for fields in record.get("known", [])]

@@ -2,7 +2,7 @@
 
 import re
 
-from portable_nsa.conformance.report import printable
+from ..report import printable
 
 # Words and punctuation that no Markdown gives a meaning to. An underscore has none inside a word; :this: is an emoji.
 _PLAIN = re.compile(r"([A-Za-z]([A-Za-z0-9 ,./()+-]|:(?![\w+-]+:)|(?<=[A-Za-z0-9])_(?=[A-Za-z0-9]))*)?")
