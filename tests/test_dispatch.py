@@ -116,6 +116,8 @@ def stages(forget, monkeypatch):
     offered |= dict.fromkeys(("flashmla", "trtllm", "trtllm-fp8"), ("attend",))
     traits, checked = {"trtllm": {"latent_formats": ("plain",)}, "trtllm-fp8": {"rounds_queries": True}}, []
 
+    traits["flashinfer"] = {"preferred": lambda problem: False}
+
     def load(provider, *_):
         return dict.fromkeys(offered.get(provider.name, STAGES), Kernel(provider.name, **traits.get(provider.name, {})))
 
@@ -145,7 +147,7 @@ def stages(forget, monkeypatch):
         (card("sm_100"), "deepgemm blackwell flashmla", "cuda blackwell blackwell"),
         (card("sm_103"), "deepgemm blackwell flashmla", "cuda blackwell blackwell"),
         (card("sm_120"), "cuda blackwell blackwell", "cuda blackwell blackwell"),
-        (card("sm_80"), "cuda flashinfer cuda", "cuda cuda cuda"),
+        (card("sm_80"), "cuda cuda cuda", "cuda cuda cuda"),
         (card("gfx950"), "aiter aiter aiter", "rocm rocm rocm"),
     ],
 )

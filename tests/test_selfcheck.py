@@ -171,6 +171,12 @@ def test_a_narrow_provider_leaves_other_calls_to_the_general_one(tuned, monkeypa
     assert "attend: plain" in attn.explain(plan, nsa.Cache.allocate(CONFIG, 1, dtype=torch.float16))
 
 
+def test_set_up_does_not_build_a_top_k_that_would_never_serve(tuned):
+    run = mock.Mock(side_effect=RuntimeError)
+    tuned["topk"] = Kernel(run, preferred=lambda problem: False)
+    assert "topk: plain" in step(nsa.SparseAttention(CONFIG)) and not run.called
+
+
 def failure(operation, kernel):
     return selfcheck.failure(operation, kernel, CARD, CONFIG, torch.device("cpu"))
 

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     card, environment, listed = target.of(device), common.environment(device), {}
     tuning = _tuning(card)
     lines = [common.headline(environment), tuning["summary"], "", "Providers, in their untuned order:"]
-    for provider in dict.fromkeys([*providers.ranked("attend", card), *providers.every()]):
+    for provider in dict.fromkeys([*providers.ranked(card), *providers.every()]):
         with current(device):
             kernels = providers.load(provider, card)
         reason = kernels if isinstance(kernels, str) else None

@@ -68,12 +68,15 @@ def explain(operation: str, choices: tuple[str, ...], problem: Problem) -> str:
 
 def set_up(choices: tuple[str, ...], target: Target, config: Config) -> None:
     """Self-checks the providers down to a general one that passes, and the table's fastest, so that no step has to."""
+    problem = Problem(target, config, width=config.topk)
     for operation, choice in zip(OPERATIONS, choices, strict=True):
         covered, fastest = False, files.table(target, False).leaders(operation)
-        for provider in _candidates(operation, choice, Problem(target)):
+        for provider in _candidates(operation, choice, problem):
             if covered and provider.name not in fastest:
                 continue
-            if not isinstance(_kernel(provider, operation, choice, Problem(target)), str):
+            # Top-k's whole problem is known already, and a library that would never serve can take minutes to build.
+            kernel = (_offer if operation == "topk" else _kernel)(provider, operation, choice, problem)
+            if not isinstance(kernel, str):
                 covered |= not _unproven(provider, operation, target, config) and provider.general
 
 
@@ -104,7 +107,7 @@ def _candidates(operation: str, choice: str, problem: Problem) -> list[Provider]
     """Those that the card's table has measured change places among themselves. The others keep theirs."""
     if choice not in MIXES and (named := providers.find(choice)):
         return [named]
-    usual, rule = providers.ranked(operation, problem.target), _rule(operation, problem)
+    usual, rule = providers.ranked(problem.target), _rule(operation, problem)
     measured = [each for name in (rule.providers if rule else ()) for each in usual if each.name == name]
     fastest_first = iter(measured)
     return [next(fastest_first) if provider in measured else provider for provider in usual]

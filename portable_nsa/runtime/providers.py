@@ -28,7 +28,6 @@ class Provider(NamedTuple):
     serves: tuple[str, ...] = ()  # exact architectures or whole vendors; none means any device
     ran_on: tuple[str, ...] = ()  # where it has passed conformance. On any other GPU it must pass a self-check
     general: bool = False  # whether it takes every usual call, so that those after it are seldom needed
-    wins: tuple[str, ...] = ()  # operations in which it beat the libraries, where both run the same code on any card
     opt_in: bool = False  # whether it serves only when named
     tunable: str = ""  # what has its `tuned(target, launches)` and `candidates(target, shape)`
 
@@ -45,7 +44,7 @@ _TILINGS = "portable_nsa.backends.shared.tilings"
 REFERENCE = Provider("reference", "portable_nsa.reference.provider")
 PROVIDERS = [
     _own("hopper", f"{_CUDA}.hopper.provider", serves=_HOPPER, ran_on=_HOPPER),
-    _own("blackwell", f"{_CUDA}.blackwell", serves=(*_BLACKWELL, "sm_120", REHEARSAL), wins=("topk",)),
+    _own("blackwell", f"{_CUDA}.blackwell", serves=(*_BLACKWELL, "sm_120", REHEARSAL)),
     _own("cuda", f"{_CUDA}.tuned", f"{_TILINGS}:CUDA", serves=("cuda",), ran_on=_HOPPER, general=True),
     _own("rocm", f"{_ROCM}.tuned", f"{_TILINGS}:ROCM", serves=_CDNA, general=True),
     _own("portable", "portable_nsa.kernels.provider", f"{_TILINGS}:PORTABLE", ran_on=(*_HOPPER, "cpu"), general=True),
@@ -65,10 +64,9 @@ def every() -> list[Provider]:
     return [*PROVIDERS, *_installed()]
 
 
-def ranked(operation: str, target: Target) -> list[Provider]:
-    """The order without a table: the vendors' libraries come first, unless the project's kernels are known to win."""
-    own = [provider for provider in PROVIDERS if provider.native and provider.runs_on(target)]
-    if any(target.kind in provider.ran_on or operation in provider.wins for provider in own):
+def ranked(target: Target) -> list[Provider]:
+    """The order without a table. Where the project has not measured its kernels, the vendors' libraries come first."""
+    if any(provider.native and target.kind in provider.ran_on for provider in PROVIDERS):
         return PROVIDERS
     return sorted(PROVIDERS, key=lambda provider: provider.native or provider is REFERENCE)
 

@@ -90,7 +90,7 @@ class Search:
 
 
 def _candidates(target: Target, shape: Shape) -> Iterator[Candidate]:
-    for provider in providers.ranked(shape.operation, target):
+    for provider in providers.ranked(target):
         if dispatch.exclusion(provider, "auto", target):
             continue
         if not isinstance(kernels := providers.load(provider, target), str) and shape.operation in kernels:
