@@ -76,7 +76,7 @@ class Topk:
     def _choose(self, shape: Shape, trees: bool, in_passes: bool, device: int) -> Grid:
         settings, rows, units = Settings(**self._launches(shape)), shape.tokens, self._target.units
         kernel = program(self._target.arch, settings, trees)
-        cluster = kernel.largest_cluster(device, rows, min(settings.cluster, units // rows))
+        cluster = kernel.largest_cluster(device, rows, max(1, min(settings.cluster, units // rows)))
         if in_passes:  # most hold few of the rows, or none. Fewer sizes are fewer graphs in hopper/passes.py
             rows = min(1 << (rows - 1).bit_length(), settings.blocks * units // cluster)
         return Grid(kernel, cluster * rows, cluster)
