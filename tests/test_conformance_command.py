@@ -18,7 +18,7 @@ import torch
 
 from portable_nsa import InputError, cli
 from portable_nsa.cli import conformance as command_line
-from portable_nsa.conformance import runner, worker
+from portable_nsa.conformance import runner, survey, worker
 from portable_nsa.conformance.case import Case, Size
 from portable_nsa.conformance.report import Report, Result, Status, Survey
 from portable_nsa.runtime import providers
@@ -116,9 +116,20 @@ def test_a_model_sets_the_geometry_of_each_case_and_of_its_repeat(tmp_path):
     failed, passed = report.results
     assert (done.returncode, failed.status, passed.status) == (1, Status.FAILED, Status.PASSED)
     assert failed.geometry == passed.geometry == "deepseek-v3.2, TP 2, fp8 rows, fp8 keys, pages of 64"
-    assert report.surveys["auto"].choices["glm-5-tp-8-decode/attend"] == "reference"
+    assert report.surveys["auto"].choices["glm-5-tp-8-decode/attend"] == ["reference"]
     _, again = conformance(tmp_path, *shlex.split(failed.repeat)[2:])
     assert [(result.key, result.message) for result in again.results] == [(failed.key, failed.message)]
+
+
+def test_a_survey_lists_the_providers_that_could_serve_each_stage(forget, monkeypatch):
+    listed = [
+        providers.Provider(name, f"broken_providers:{kernel}", native=True)
+        for name, kernel in (("narrow", "fixed_right_attend"), ("general", "right_attend"))
+    ]
+    monkeypatch.setattr(providers, "PROVIDERS", [*listed, providers.REFERENCE])
+    choices = survey.survey.__wrapped__("native", torch.device("cpu")).choices
+    assert choices["deepseek-v3.2-tp-1-prefill/attend"] == ["narrow", "general"]
+    assert (choices["glm-5-tp-8-decode/attend"], choices["glm-5-tp-8-decode/topk"]) == (["general"], [])
 
 
 def test_passing_a_sliver_is_an_error(tmp_path):

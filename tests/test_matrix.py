@@ -246,10 +246,24 @@ def test_a_known_entry_excuses_a_regression(merge):
     assert (output.findings, output.status) == ({"Known failure": ["a on h100 (native)"]}, 0)
 
 
-@pytest.mark.parametrize(("old", "new", "status"), [("hopper", "cuda", 1), ("cuda", "none", 1), ("cuda", "hopper", 0)])
-def test_a_stage_that_falls_to_a_slower_provider_is_a_regression(merge, old, new, status):
-    output = merge(suite(choices={"decode/attend": new}), baseline=[suite(choices={"decode/attend": old})])
-    assert output.status == status and (f"went to {old}, and now goes to {new}" in output.text) == bool(status)
+@pytest.mark.parametrize(
+    ("old", "new", "measured", "flagged"),
+    [
+        ("hopper cuda", "cuda", False, "now goes to cuda, as hopper no longer serves it"),
+        ("hopper cuda", "cuda", True, "now goes to cuda, as hopper no longer serves it"),
+        ("cuda", "", False, "now goes to no provider"),
+        ("hopper cuda", "cuda hopper", False, "now goes to cuda, which it outranked"),
+        ("hopper cuda", "cuda hopper", True, None),
+        ("cuda", "hopper cuda", False, None),
+        ("hopper cuda", "hopper", False, None),
+    ],
+)
+def test_a_stage_that_falls_to_a_slower_provider_is_a_regression(merge, old, new, measured, flagged):
+    before, now = (suite(choices={"decode/attend": able.split()}) for able in (old, new))
+    now.surveys["native"].measured.extend(["decode/attend"] * measured)
+    output = merge(now, baseline=[before])
+    assert output.findings == ({"Regression": ["choice/decode/attend on h100 (native)"]} if flagged else {})
+    assert output.status == bool(flagged) and (flagged or "") in output.text
 
 
 def benchmark(ours=1, peers=1, device="NVIDIA H100 80GB HBM3", attend="hopper"):

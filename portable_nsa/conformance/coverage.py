@@ -16,7 +16,7 @@ class Part(NamedTuple):
         return any(fnmatchcase(case, pattern) for pattern in self.cases.split())
 
 
-_GRAPHS = Part("graph replay", "layer/graph* topk/graph")
+_GRAPHS = Part("graph replay", "layer/graph*")
 _INVARIANCE = Part("batch invariance", "layer/invariant* layer/split-invariant*")
 _EVERY_PICK = Part("every pick", "attend/every-pick*", core=True)
 PARTS = {
@@ -63,7 +63,7 @@ PARTS = {
         Part("unaligned rows", "topk/unaligned-rows"),
         Part("within select", "select/*"),
         Part("serving sizes", "topk/*-1m topk/*-many-rows select/serving-*"),
-        _GRAPHS,
+        Part("graph replay", "topk/graph layer/graph*"),
     ),
     "attend": (
         Part("decode", "attend/decode"),

@@ -58,7 +58,9 @@ class Survey:
 
     operations: list[str]
     geometry: str | None = None  # a common one that it accepts, if it objects to the cases' own
-    choices: dict[str, str] = dataclasses.field(default_factory=dict)  # of a mix: a provider by "workload/stage"
+    # Of a mix, by "workload/stage": the providers that could serve it, of which the first does.
+    choices: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    measured: list[str] = dataclasses.field(default_factory=list)  # the choices that follow the card's table
 
 
 @dataclasses.dataclass
@@ -103,7 +105,8 @@ class Report:
             surveys = {name: Survey(**_fields(Survey, item)) for name, item in record.get("surveys", {}).items()}
             report = cls(**_fields(cls, record | {"results": results, "surveys": surveys}))
             for name, survey in surveys.items():
-                if not all(isinstance(each, str) for each in (*survey.operations, *survey.choices.values())):
+                lists = survey.operations, survey.measured, *survey.choices.values()
+                if not all(isinstance(each, list) and all(isinstance(word, str) for word in each) for each in lists):
                     raise TypeError(f"the survey of {name!r} is {survey}")
             for name, value in report.environment.items():
                 if not isinstance(value, str | None):

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -30,14 +32,20 @@ _WATCHED = (("glm-5", 8), ("deepseek-v3.2", 8), ("deepseek-v3.2", 1))
 _CONTEXT = 1 << 15
 
 
+class _Offer(NamedTuple):
+    providers: list[str]  # those that could serve a stage, in the order of dispatch
+    measured: bool  # whether the card's table gave that order
+
+
 @functools.cache
 def survey(kernels: str, device: torch.device) -> Survey:
     operations = list(dispatch.operations(kernels, target.of(device)))
-    choices: dict[str, str] = {}
+    offers: dict[str, _Offer] = {}
     for (model, tp), step in itertools.product(_WATCHED if kernels in providers.MIXES else (), _STEPS):
         served = _served(kernels, device, Geometry(model, tp, Config.preset(model, tp)).refit(Setup()), step)
-        choices |= {f"{model}-tp-{tp}-{step}/{stage}": name for stage, name in served.items()}
-    return Survey(operations, choices=choices)
+        offers |= {f"{model}-tp-{tp}-{step}/{stage}": offer for stage, offer in served.items()}
+    choices = {stage: offer.providers for stage, offer in offers.items()}
+    return Survey(operations, choices=choices, measured=[stage for stage, offer in offers.items() if offer.measured])
 
 
 @functools.cache
@@ -49,7 +57,7 @@ def accepted_geometry(kernels: str, device: torch.device) -> Geometry | None:
         found: set[str] = set()
         for step in _STEPS:
             if len(found) < len(stages):
-                found |= {stage for stage, name in _served(kernels, device, setup, step).items() if name != "none"}
+                found |= {stage for stage, offer in _served(kernels, device, setup, step).items() if offer.providers}
         return len(found)
 
     best, most = None, accepting(Setup())
@@ -72,8 +80,8 @@ def _common(stages: list[str]) -> Iterator[Geometry]:
             continue
 
 
-def _served(kernels: str, device: torch.device, setup: Setup, step: str) -> dict[str, str]:
-    """For each stage that the provider has, who would serve it in such a step, or "none"."""
+def _served(kernels: str, device: torch.device, setup: Setup, step: str) -> dict[str, _Offer]:
+    """For each stage that the provider has, what `explain` says of such a step."""
     stages = [stage for stage in _STAGES if stage in dispatch.operations(kernels, target.of(device))]
     attn = setup.attention(device, dict.fromkeys(OPERATIONS, "reference") | dict.fromkeys(stages, kernels))
     (requests, new), size = _STEPS[step], setup.page_size
@@ -83,5 +91,8 @@ def _served(kernels: str, device: torch.device, setup: Setup, step: str) -> dict
     cache = Cache.allocate(
         setup.config, 2, page_size=size, latent_format=setup.latent, index_format=setup.index, device=device
     )
-    lines = (line.partition(": ") for line in attn.explain(plan, cache).splitlines())
-    return {stage: name for stage, _, name in lines if stage in stages}
+    offers = {}
+    for stage, chosen, details in re.findall(r"^(\w+): (.*)((?:\n  .*)*)", attn.explain(plan, cache), re.MULTILINE):
+        outranked = re.findall(r"^  not (\S+): \S+ comes first$", details, re.MULTILINE)
+        offers[stage] = _Offer([] if chosen == "none" else [chosen, *outranked], "\n  tuned by " in details)
+    return {stage: offers[stage] for stage in stages}

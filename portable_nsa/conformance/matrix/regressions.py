@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from ...runtime import providers
 from ..report import Report, Result, Status
 from .timings import Stage, Timings, Workload
 
@@ -27,14 +26,16 @@ def cases(before: Sequence[Report], now: Report | None) -> Iterator[Result]:
 
 
 def choices(before: Sequence[Report], now: Report) -> Iterator[Result]:
-    """Stages that have fallen to a provider further down the list, which is in order of speed."""
-    ranks = {provider.name: rank for rank, provider in enumerate(providers.PROVIDERS)}
+    """Stages that have fallen to a slower provider. Dispatch tries the fastest first."""
     for kernels, survey in now.surveys.items():
         earlier = [report.surveys[kernels].choices for report in before if kernels in report.surveys]
-        for stage, new in survey.choices.items():
-            olds = [each[stage] for each in earlier if each.get(stage) in ranks]
-            if olds and ranks[old := min(olds, key=ranks.__getitem__)] < ranks.get(new, len(ranks)):
-                yield _regression(kernels, f"choice/{stage}", f"went to {old}, and now goes to {new}, which is slower")
+        for stage, able in survey.choices.items():
+            new = able[0] if able else "no provider"
+            for old, *slower in filter(None, (each.get(stage) for each in earlier)):
+                if old not in able or (new in slower and stage not in survey.measured):
+                    cause = "which it outranked" if old in able else f"as {old} no longer serves it"
+                    yield _regression(kernels, f"choice/{stage}", f"went to {old}, and now goes to {new}, {cause}")
+                    break
 
 
 def speeds(before: Sequence[Timings], now: Sequence[Timings]) -> Iterator[Result]:
