@@ -60,7 +60,7 @@ def explain(operation: str, choices: tuple[str, ...], problem: Problem) -> str:
             lines.append(f"  not {provider.name}: {reason}")
         else:
             chosen = provider.name
-    if (rule := _rule(operation, problem)) and chosen in rule.providers:
+    if chosen and (rule := _rule(operation, problem)) and chosen in rule.providers:
         launch = ", ".join(f"{name} {value}" for name, value in (rule.providers[chosen] or {}).items())
         lines.insert(0, f"  tuned by {rule.source}{launch and f': {launch}'}")
     return "\n".join([f"{operation}: {chosen or 'none'}", *lines])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..attention import SparseAttention
 from ..bench.data import SharedCaches, WorkloadData
-from ..bench.timing import host_us, time_us
+from ..bench.timing import Call, host_us, time_us
 from ..bench.workloads import PAGE_SIZE, Workload
 from ..cache import Cache
 from ..config import Config
@@ -56,7 +56,7 @@ def measure(device: torch.device, candidate: Candidate, cell: Cell, best_us: flo
     calls = [functools.partial(trial.run, kernel, copy) for copy in range(trial.data.copies)]
     trial.check(kernel)
     if cell.workload.prefill and best_us < torch.inf:
-        once = host_us(lambda: (calls[0](), _wait(device)), device, repeats=1)
+        once = host_us(functools.partial(_wait, device, calls[0]), device, repeats=1)
         if once > max(_LONG_US, _HOPELESS * best_us):
             return once
     return time_us(calls, device)
@@ -229,6 +229,7 @@ def _kernel(candidate: Candidate, operation: str, card: target.Target) -> Kernel
     return kernel
 
 
-def _wait(device: torch.device) -> None:
+def _wait(device: torch.device, call: Call = lambda: None) -> None:
+    call()
     if device.type == "cuda":
         torch.cuda.synchronize(device)

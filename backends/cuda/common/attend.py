@@ -61,7 +61,8 @@ def candidates(target: Target, shape: Shape) -> list[Launch]:
         listed = [(2, 3, 3, 1), (2, 3, 2, 1), (2, 2, 2, 1), (2, 1, 3, 1), (2, 1, 2, 1)]
     else:
         listed = [(1, 4, 2, 1), (1, 3, 2, 1), (1, 2, 4, 2), (1, 2, 2, 2), (1, 2, 2, 1), (1, 1, 3, 1)]
-    return [each._asdict() for each in map(FewHeads._make, listed) if each.fits(target, shape.format)][:4]
+    fitting = [each for each in map(FewHeads._make, listed) if each.fits(target, shape.format)]
+    return [each._asdict() for each in fitting[:4]]
 
 
 def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: bool) -> Program:
