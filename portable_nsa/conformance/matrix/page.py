@@ -19,8 +19,7 @@ _MARKS = {
     "not run": ("○", "idle"),
     "mocked": ("m", "partial"),
 }
-_VERDICTS = {"passed": "good", "not run": "idle", "timed": "idle"}
-_VERDICTS |= dict.fromkeys(("failed", "error", "regressed", "too little tested"), "bad")
+_VERDICTS = {"passed": "good", "not run": "idle", "timed": "idle", "failed": "bad", "error": "bad"}
 _STYLE = """
 :root { color-scheme: light dark; --line: #8885; --good: #2da44e30; --bad: #e5484d48; --partial: #d4a72c40 }
 body { font: 14px/1.45 system-ui, sans-serif; margin: 1.5rem auto; padding: 0 1rem; max-width: 84rem }
@@ -79,7 +78,8 @@ def _targets(body: Element, matrix: Matrix) -> None:
     for row in matrix.rows:
         line, (name, verdict, *cells) = _add(rows, "tr"), row.cells()
         _add(line, "th", name)
-        _add(line, "td", verdict, f"verdict {_VERDICTS.get(verdict, 'partial')}")
+        flagged = any(each.target == name and each.kind is not Kind.KNOWN for each in matrix.findings)
+        _add(line, "td", verdict, f"verdict {'bad' if flagged else _VERDICTS.get(verdict, 'partial')}")
         for cell in cells:
             _add(line, "td", cell, "number" * cell.isdecimal())
     if matrix.commits:
@@ -95,9 +95,12 @@ def _findings(body: Element, matrix: Matrix) -> None:
         if causes := triage.by_cause(matrix.findings, kind):
             _add(body, "h3", f"{kind} ({sum(map(len, causes))})")
         for cause in causes:
-            details = _add(body, "details")
-            _add(details, "summary", triage.heading(cause))
-            _add(details, "p", ", ".join(finding.subject for finding in cause))
+            if len(cause) == 1:
+                _add(body, "div", triage.heading(cause))
+            else:
+                details = _add(body, "details")
+                _add(details, "summary", triage.heading(cause))
+                _add(details, "p", ", ".join(finding.subject for finding in cause))
             _add(body, "pre", cause[0].detail)
 
 
@@ -143,7 +146,10 @@ def _cases(
                 state = "mocked" if found.mocked and found.status is Status.PASSED else found.status.value
                 states.add(state := "regressed" if (column[0], found.key) in lost else state)
                 _cell(line, state, found, anchors.get((column[0], found)))
-            troubled += bool(states & {"failed", "regressed"})
+            if states & {"failed", "regressed"}:  # these go first
+                rows.remove(line)
+                rows.insert(troubled, line)
+                troubled += 1
         summary.text = f"{group}: {len(cases)}" + (f", of which {troubled} failed or regressed" if troubled else "")
         if troubled:
             details.set("open", "")

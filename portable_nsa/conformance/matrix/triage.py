@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     subject: str  # a case, or else a target or a file
     where: str
     detail: str
-    target: str = ""  # for a finding that decides a row's verdict without a failed case
+    target: str = ""  # the row that it is about, if no failed case shows that
 
 
 class _Outcome(NamedTuple):

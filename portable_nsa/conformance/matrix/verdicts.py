@@ -116,7 +116,7 @@ class Matrix:
     def _slivers(self, row: Row, required: MatrixTarget | None) -> Iterator[Finding]:
         name, report = row.name, row.report
         if required and not (report and merging.tried(report)):
-            yield Finding(Kind.INFRASTRUCTURE, name, "", "it was required, but no report shows that it ran")
+            yield Finding(Kind.INFRASTRUCTURE, name, "", "it was required, but no report shows that it ran", name)
             return
         if report is None or report.error:
             return
