@@ -1,5 +1,6 @@
 """The plugin's switch and its refusals, which need no SGLang. `make matrix TARGET=sglang` tests the rest."""
 
+import contextlib
 import subprocess
 import sys
 import types
@@ -7,7 +8,8 @@ import types
 import pytest
 
 import portable_nsa as nsa
-from portable_nsa.integrations.sglang import options, register
+from portable_nsa.cli.common import kernel_choice
+from portable_nsa.integrations.sglang import kernels, options, register, releases, sharing
 
 GLM = {
     "architectures": ["GlmMoeDsaForCausalLM"],
@@ -85,7 +87,54 @@ def test_a_model_without_dsa_is_refused(changes, named):
         options.check({}, model(**changes))
 
 
-def test_unknown_kernels_are_refused(monkeypatch):
-    monkeypatch.setenv("PORTABLE_NSA_KERNELS", "fastest")
-    with pytest.raises(nsa.UnsupportedError, match=r"PORTABLE_NSA_KERNELS: .*'fastest'"):
-        options.kernels()
+@pytest.mark.parametrize(
+    ("version", "switch", "accepted"),
+    [
+        ("0.5.17.post2", "", True),
+        ("1.0.1.post1+rocm724", "0", True),
+        ("0.5.17.dev20260820+g47fc97d754", "", False),
+        ("0.5.17.dev20260820+g47fc97d754", "1", True),
+        ("0.5.170", "", False),
+        ("1.0.1", "yes", False),
+    ],
+)
+def test_other_versions_need_the_switch(monkeypatch, version, switch, accepted):
+    monkeypatch.setenv("PORTABLE_NSA_ANY_SGLANG", switch)
+    monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__=version))
+    with contextlib.nullcontext() if accepted else pytest.raises(nsa.UnsupportedError, match="PORTABLE_NSA_ANY_SGLANG"):
+        releases.check()
+
+
+@pytest.mark.parametrize("text", ["portable", "auto,attend=trtllm", "score=deepgemm, native", "topk=flashinfer"])
+def test_kernels_are_named_as_on_the_command_line(monkeypatch, text):
+    monkeypatch.setenv("PORTABLE_NSA_KERNELS", text)
+    assert len(kernels.named()) == 5 and kernels.named().items() <= kernel_choice(text).items()
+
+
+@pytest.mark.parametrize(("text", "named"), [("fastest", "'fastest'"), ("a=auto", "'a'"), ("auto,native", "one name")])
+def test_unknown_kernels_are_refused(monkeypatch, text, named):
+    monkeypatch.setenv("PORTABLE_NSA_KERNELS", text)
+    with pytest.raises(nsa.UnsupportedError, match=f"PORTABLE_NSA_KERNELS: .*{named}"):
+        kernels.named()
+
+
+@pytest.mark.parametrize(
+    ("rows", "sglangs", "serves", "expected"),
+    [
+        ("fp8_raw", "trtllm", True, {"attend": "trtllm-fp8"}),
+        ("fp8_raw", "trtllm", False, {}),
+        ("plain", "trtllm", True, {}),
+        ("fp8_raw", "tilelang", True, {}),
+    ],
+)
+def test_attention_is_in_fp8_only_where_sglangs_would_be(monkeypatch, rows, sglangs, serves, expected):
+    monkeypatch.delenv("PORTABLE_NSA_KERNELS", raising=False)
+    if serves:  # as on a B200
+        monkeypatch.setattr(kernels, "_refusal", lambda *_, **__: None)
+    assert kernels.choose(nsa.Config.preset("glm-5", tp=8), {"latent_format": rows}, sglangs, device="cpu") == expected
+
+
+def test_an_unknown_way_of_sharing_is_refused(monkeypatch):
+    monkeypatch.setenv("PORTABLE_NSA_SHARE", "1")
+    with pytest.raises(nsa.UnsupportedError, match="one of auto, always, never, got '1'"):
+        sharing.mode()

@@ -50,6 +50,7 @@ def runs(request, installed, tmp_path_factory):
     folder, launches = tmp_path_factory.mktemp("runs"), LAUNCHES | REFUSED
     paths = [str(installed), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PORTABLE_NSA": "1", "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
+    environment["PORTABLE_NSA_SHARE"] = "always"  # these prompts are too short for it to pay
     engines = []
 
     def run(name, checkpoints):

@@ -23,7 +23,7 @@ LATENT_ROWS = {"plain": (torch.bfloat16, 576), "fp8": (torch.float8_e4m3fn, 656)
 class Rank:
     """Rows 1 to 4 of the table are requests. The test keeps its own copy of all that was stored, by slot."""
 
-    def __init__(self, folder, latent="plain", page_size=PAGE):
+    def __init__(self, folder, latent="plain"):
         torch.manual_seed(0)
         self.model = model = AutoConfig.from_pretrained(folder)
         self.heads = model.num_attention_heads // get_parallel().attn_tp_size
@@ -32,11 +32,12 @@ class Rank:
             model_config=SimpleNamespace(hf_config=model),
             kv_cache_dtype=dtype,
             req_to_token_pool=ReqToTokenPool(ROWS, model.max_position_embeddings + 71, DEVICE, False),  # EAGLE's width
-            token_to_kv_pool=DSATokenToKVPool(SLOTS, page_size, 512, dtype, 64, 1, DEVICE, 128, False, width),
+            token_to_kv_pool=DSATokenToKVPool(SLOTS, PAGE, 512, dtype, 64, 1, DEVICE, 128, False, width),
         )
         self.table = self.runner.req_to_token_pool.req_to_token
-        self.table[1:] = SLOTS - 1  # a slot of zeros stands for all of a long prefix that no step stored
-        self._free = (torch.randperm(SLOTS - PAGE - 1, device=DEVICE) + PAGE).int()
+        # A page of zeros stands for all of a long prefix that no step stored.
+        self.table[1:] = SLOTS + torch.arange(self.table.shape[1], device=DEVICE) % PAGE
+        self._free = (torch.randperm(SLOTS // PAGE - 1) + 1).tolist()
         self.keys, self._latents = (torch.zeros(SLOTS + PAGE, width, device=DEVICE) for width in (128, 576))
         self.layer = RadixAttention(self.heads, 576, SCALE, num_kv_heads=1, layer_id=0, v_head_dim=512)
         self.indexer = _indexer(model)
@@ -53,8 +54,10 @@ class Rank:
         rows = list(range(1, len(prefixes) + 1)) if rows is None else rows
         places = [(row, prefix + i) for row, prefix, n in zip(rows, prefixes, new_lens, strict=True) for i in range(n)]
         token_rows, positions = _integers(places).view(-1, 2).T.contiguous()
-        slots, self._free = self._free[: len(places)] * (token_rows > 0), self._free[len(places) :]
-        self.table[token_rows, positions] = slots
+        for row, page in {(row, position // PAGE) for row, position in places if row}:
+            if (entries := self.table[row, page * PAGE :][:PAGE])[0] >= SLOTS:
+                entries.copy_(self._free.pop() * PAGE + torch.arange(len(entries)))
+        slots = self.table[token_rows, positions]
         lengths = _integers(prefixes) + (0 if mode.is_target_verify() else _integers(new_lens))
         batch = ForwardBatch(mode, len(rows), token_rows, _integers(rows), lengths, slots.long(), None)
         batch.positions = positions  # and `input_ids` are the tokens' rows, which `check` needs

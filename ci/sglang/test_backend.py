@@ -1,23 +1,31 @@
 """SGLang's own batches, pools, indexer and TBO preparer drive the plugin, on one rank of each documented launch."""
 
 import contextlib
+import copy
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from sglang.srt.batch_overlap import two_batch_overlap as tbo
+from sglang.srt.environ import envs
+from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.model_executor.forward_batch_info import ForwardMode as Mode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import enable_breakable_cuda_graph
+from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang.srt.runtime_context import get_parallel
+from torch.nn.functional import pad
 
 import portable_nsa as nsa
+from portable_nsa.integrations.sglang import indexer as plugin_indexer
+from portable_nsa.integrations.sglang import table
 
 from . import launches
-from .rank import DEVICE, DRAFTS, LATENT_ROWS, SLOTS, Rank, verify_input
+from .rank import DEVICE, DRAFTS, LATENT_ROWS, PAGE, SLOTS, Rank, verify_input
 from .stand_ins import IS_OLD
 
 ATTENTION_RANKS = {"context limit": 8, "ragged": 8, "overlap": 1}  # DP attention gives a rank all heads
@@ -30,7 +38,8 @@ def rank_of(plugin, tmp_path):
 
         def make(launch, latent="plain"):
             launches.publish(launches.documented()[launch], tmp_path)
-            stack.enter_context(get_parallel().override(attn_tp_size=ATTENTION_RANKS[launch]))
+            group = SimpleNamespace(world_size=ATTENTION_RANKS[launch], device_group=None, ca_comm=None)
+            stack.enter_context(get_parallel().override(attn_tp_size=group.world_size, attn_tp_group=group))
             return Rank(tmp_path, latent)
 
         yield make
@@ -223,7 +232,7 @@ def test_keys_and_head_weights_may_come_from_one_projection(rank_of):
 @pytest.mark.parametrize("variant", ["fp32", "lora", *([] if IS_OLD else ["bf16_head_gate"])])
 def test_head_weights_are_those_of_stock_on_cuda(rank_of, monkeypatch, variant):
     rank = rank_of("ragged")
-    indexer, batch, inputs = rank.indexer, rank.batch(Mode.EXTEND, [0], [5]), rank.inputs(5)
+    indexer, batch, inputs = rank.indexer, rank.batch(Mode.EXTEND, [LONG], [5]), rank.inputs(5)
     if DEVICE == "cpu":  # whose mm has no out_dtype
         monkeypatch.setattr(dsa_indexer, "_is_cuda", True)
         monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype=torch.bfloat16: (a.float() @ b.float()).to(out_dtype))
@@ -258,9 +267,9 @@ def spoiled(rank, mode, width, cause):
     """A step whose second request runs past the table, or has a slot outside the pool, and the message for it."""
     batch = rank.batch(mode, rank.fill(70, 9), [width] * 2)
     if cause == "positions":
-        batch.seq_lens[1] = rank.table.shape[1] + width
+        batch.seq_lens[1] = rank.table.shape[1] + PAGE + width
     else:
-        rank.table[2, 3] = 2 * SLOTS
+        rank.table[2, 0] = 2 * SLOTS
     message = f"req_pool_idx 2, last given to rid {rid_of_row_2(rank)}: .*{cause}"
     return batch, pytest.raises(nsa.CapacityError, match=message)
 
@@ -301,11 +310,12 @@ def test_a_fault_in_a_later_draft_step_stops_the_next_replay(rank_of, unseen_len
     batch = padding(rank, Mode.DECODE, 1, 1)
     drafts.init_forward_metadata_out_graph(batch, in_capture=True)
     drafts.init_forward_metadata_in_graph(batch)
-    batch.req_pool_indices[0], batch.seq_lens[0] = 2, rank.table.shape[1] - 1  # the first step still fits
+    capacity = -(-rank.table.shape[1] // PAGE) * PAGE
+    batch.req_pool_indices[0], batch.seq_lens[0] = 2, capacity - 1  # the first step still fits
     drafts.init_forward_metadata_out_graph(batch)
     drafts.init_forward_metadata_in_graph(batch)
     torch.cuda.synchronize()
-    with pytest.raises(nsa.CapacityError, match=f"rid {rid_of_row_2(rank)}: .* {rank.table.shape[1] + 1} positions"):
+    with pytest.raises(nsa.CapacityError, match=f"rid {rid_of_row_2(rank)}: .* {capacity + 1} positions"):
         drafts.init_forward_metadata_out_graph(batch)
 
 
@@ -330,3 +340,105 @@ def test_what_attention_cannot_do_is_refused(rank_of):
     batch.forward_mode = Mode.DLLM_EXTEND
     with pytest.raises(nsa.UnsupportedError, match="DLLM_EXTEND"):
         rank.backend.init_forward_metadata(batch)
+
+
+def test_the_scheduler_may_rewrite_its_table_once_a_replay_is_loaded(rank_of):
+    rank = rank_of("context limit")
+    graph = Graph(rank, rank.backend, padding(rank, Mode.DECODE, 2, 1))
+    graph.load(rank.batch(Mode.DECODE, rank.fill(LONG, 70), [1, 1]))
+    before = rank.table.clone()
+    rank.table.fill_(-1)
+    graph.run()
+    rank.table.copy_(before)
+    rank.check(graph.static, *graph.inputs, *graph.results[0])
+    assert not envs.SGLANG_FORCE_COARSE_WAR_BARRIER.get()
+    assert IS_OLD or rank.backend.shared_read_ends(Mode.DECODE).name == "PRE_REPLAY"
+
+
+def test_a_table_of_single_slots_is_read_live_behind_a_barrier(plugin):
+    slots = torch.zeros(2, 8, dtype=torch.int32)
+    with envs.SGLANG_ENABLE_WAR_BARRIER.override(False), envs.SGLANG_FORCE_COARSE_WAR_BARRIER.override(False):
+        assert table.PageTable(slots, 1).pages is slots
+        assert envs.SGLANG_ENABLE_WAR_BARRIER.get() and envs.SGLANG_FORCE_COARSE_WAR_BARRIER.get()
+
+
+@pytest.mark.parametrize(("prefix", "queried"), [(2040, False), (2041, True)])
+def test_a_prefill_within_top_k_has_no_index_query(rank_of, prefix, queried):
+    rank, queries = rank_of("context limit"), []
+    batch = rank.batch(Mode.EXTEND, [*rank.fill(prefix), 0, 0], [8, 3, 2], rows=[1, 2, 0])
+    rank.indexer.wq_b.register_forward_hook(lambda *_: queries.append(1))
+    rank.step(batch)
+    assert bool(queries) == queried
+    rank.step(rank.batch(Mode.EXTEND, [prefix + 8], [30]))  # which scores the keys that the first step stored
+
+
+@pytest.mark.parametrize("prefix", [100, LONG])
+def test_a_prefill_graph_gets_its_picks_at_each_replay(rank_of, prefix):
+    """As SGLang's runner does, it pads the tensors, and gives the real batch to what runs between the graphs."""
+    rank = rank_of("context limit")
+    batch, inputs = rank.batch(Mode.EXTEND, [*rank.fill(prefix), 0], [9, 4]), rank.inputs(16)
+    static = copy.copy(batch)
+    static.positions, static.out_cache_loc = (pad(each, (0, 3)) for each in (batch.positions, batch.out_cache_loc))
+    rank.backend.init_forward_metadata(batch)
+    with (
+        enable_breakable_cuda_graph(),
+        mock.patch.object(
+            plugin_indexer, "get_tc_piecewise_forward_context", lambda: SimpleNamespace(forward_batch=static)
+        ),
+    ):
+        picks, out = rank.forward(rank.backend, SimpleNamespace(**vars(static) | {"out_cache_loc": None}), inputs)
+    assert (picks[13:] == -1).all()
+    rank.check(batch, SimpleNamespace(**{name: rows[:13] for name, rows in vars(inputs).items()}), picks, out)
+
+
+def test_a_dense_step_is_sglangs_but_its_rows_are_the_librarys(rank_of):
+    rank = rank_of("context limit", "fp8")
+    rank.backend.dense = sglangs = mock.Mock(use_mha=True)
+    batch, inputs = rank.batch(Mode.EXTEND, [0], [5]), rank.inputs(5)
+    rank.backend.init_forward_metadata(batch)
+    assert rank.backend.use_mha and rank.backend.forward_metadata is sglangs.forward_metadata
+    attention = SimpleNamespace(use_dsa=True, layer_id=0, attn_mha=rank.layer)
+    with forward_context(ForwardContext(attn_backend=rank.backend)):
+        DeepseekV2AttentionMLA._set_mla_kv_buffer(attention, None, inputs.k[:, 0] / 3, inputs.k_rope, batch)
+    scales = rank.runner.token_to_kv_pool.get_key_buffer(0).view(torch.float32)[batch.out_cache_loc, 0, 128:132]
+    assert (scales.frexp().mantissa == 0.5).all() and rank.backend.pools.latent(0).power_of_two_scales
+    assert rank.backend.forward(inputs.q, None, None, rank.layer, batch) is sglangs.forward_extend.return_value
+    rank.step(rank.batch(Mode.DECODE, [0], [1], rows=[2]))
+    assert not rank.backend.use_mha
+
+
+@pytest.mark.parametrize(
+    ("asked", "nvlink", "mode", "prefix", "new", "shared"),
+    [
+        ("", True, Mode.EXTEND, 24576, 8192, True),
+        ("", False, Mode.EXTEND, 24576, 8192, False),
+        ("", True, Mode.EXTEND, 0, 8192, False),
+        ("", True, Mode.EXTEND, 131072, 16, False),
+        ("", True, Mode.DECODE, 131072, 1, False),
+        ("always", False, Mode.DECODE, 131072, 1, True),
+        ("never", True, Mode.EXTEND, 24576, 8192, False),
+    ],
+)
+def test_ranks_share_a_selection_where_it_pays(rank_of, monkeypatch, asked, nvlink, mode, prefix, new, shared):
+    monkeypatch.setenv("PORTABLE_NSA_SHARE", asked)
+    rank, ranks = rank_of("context limit"), get_parallel().attn_tp_group
+    ranks.device_group, ranks.ca_comm = object(), SimpleNamespace(disabled=not nvlink)
+    rank.backend.init_forward_metadata(rank.batch(mode, [prefix], [new]))
+    with mock.patch.object(nsa.SparseAttention, "select") as select:
+        rank.backend.select(None, None, None, receiving=False)
+    assert select.call_args.kwargs["group"] is (ranks.device_group if shared else None)
+
+
+def test_kernels_leave_sglang_its_multiprocessors(rank_of, monkeypatch):
+    """Two-batch overlap limits DeepGEMM in this way, and a stage of a pipeline needs one to receive."""
+    rank, reserved, make = rank_of("overlap"), [], nsa.SparseAttention
+    batch = rank.batch(Mode.EXTEND, rank.fill(LONG), [3])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    monkeypatch.setattr(
+        nsa, "SparseAttention", lambda *a, reserved_units, **k: reserved.append(reserved_units) or make(*a, **k)
+    )
+    rank.indexer.logits_with_pp_recv = True
+    with deep_gemm_wrapper.configure_deep_gemm_num_sms(112):
+        rank.step(batch)
+    rank.step(rank.batch(Mode.DECODE, [LONG + 3], [1]))
+    assert reserved == [21, 20, 1, 0]  # of select and attend, in each step

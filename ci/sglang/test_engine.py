@@ -43,8 +43,10 @@ def test_exactly_the_right_drafts_are_accepted(runs, name):
 def test_one_line_reports_the_takeover(runs, name):
     latent = "fp8_raw" if "raw" in name else "fp8" if "fp8" in name else "plain"
     heads = 8 // LAUNCHES[name].get("tp_size", 1) * LAUNCHES[name].get("attn_dp_size", 1)
-    lines = re.findall(r"portable_nsa \S+ serves DSA in SGLang \S+: (.*) latent rows", finished(runs, name).log)
-    assert lines == [f"{heads} heads a rank, {latent}"]
+    (line,) = re.findall(r"portable_nsa \S+ serves DSA in SGLang \S+: (.*)", finished(runs, name).log)
+    assert line.startswith(f"{heads} heads a rank, {latent} latent rows, plan=")
+    assert ("attend=reference" in line) != torch.cuda.is_available()
+    assert line.endswith("sharing always" if heads < 8 else "sharing never")
 
 
 if torch.cuda.is_available():
@@ -53,6 +55,7 @@ if torch.cuda.is_available():
     def test_graphs_run_where_they_are_asked_for(runs, name):
         log, graphs = finished(runs, name).log, name.endswith("graphs")
         assert set(re.findall(r"Decode batch.*cuda graph: (\w+)", log)) == {str(graphs)}
+        assert ("True" in re.findall(r"Prefill batch.*cuda graph: (\w+)", log)) == graphs
         captured = re.findall(r"Capture (draft decode|draft extend) CUDA graph end", log)
         assert captured == (["draft decode", "draft extend"] if graphs and "eagle" in name else [])
 

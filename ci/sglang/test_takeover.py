@@ -8,11 +8,11 @@ import sglang
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache import memory_pool
-from sglang.srt.runtime_context import get_context, get_exec
+from sglang.srt.runtime_context import get_context, get_exec, get_parallel
 from transformers import AutoConfig
 
 import portable_nsa as nsa
-from portable_nsa.integrations.sglang import indexer, options, pools, register, takeover
+from portable_nsa.integrations.sglang import dense, indexer, options, pools, register, takeover
 
 from . import launches
 from .stand_ins import IS_OLD, PLATFORM
@@ -24,9 +24,9 @@ def load(folder, command, *more, **model_settings):
     """What a scheduler does from its arguments up to reading the weights."""
     arguments, loaded = launches.publish(command, folder, *more, **model_settings), []
     model = SimpleNamespace(hf_config=AutoConfig.from_pretrained(folder))
-    takeover._load_model(
-        loaded.append, SimpleNamespace(is_draft_worker=False, model_config=model, server_args=arguments)
-    )
+    runner = SimpleNamespace(is_draft_worker=False, model_config=model, server_args=arguments, device=DEVICE)
+    with get_parallel().override(attn_tp_size=8):
+        takeover._load_model(loaded.append, runner)
     return loaded
 
 
@@ -36,14 +36,45 @@ def test_the_documented_launches_are_accepted(plugin, tmp_path, launch):
     assert command[0] == "PORTABLE_NSA=1" and load(tmp_path, command)
     resolved = get_context().resolved_server_args_dict()
     assert (resolved["tp_size"], resolved["speculative_num_draft_tokens"]) == (8, 4)
-    assert get_exec().graph.cuda_graph_config.prefill.backend == "disabled"
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_prefill_graphs_stay_where_they_have_run_or_are_asked_for(plugin, tmp_path, named):
+    flag = (
+        "--cuda-graph-backend-prefill=breakable"
+        if named
+        else '--cuda-graph-config={"prefill": {"backend": "breakable"}}'
+    )
+    load(tmp_path, launches.documented()["context limit"], flag)
+    assert get_exec().graph.cuda_graph_config.prefill.backend == ("breakable" if IS_OLD or named else "disabled")
+
+
+def test_kernels_that_cannot_serve_stop_the_launch_before_the_weights(plugin, tmp_path, monkeypatch):
+    monkeypatch.setenv("PORTABLE_NSA_KERNELS", "auto,attend=aiter")
+    with pytest.raises(nsa.UnsupportedError, match=r"attend=aiter cannot serve this launch: no kernel serves 'attend'"):
+        load(tmp_path, launches.documented()["context limit"])
+
+
+@pytest.mark.parametrize(
+    ("more", "latent_format", "promised"),
+    [
+        (["--kv-cache-dtype=bfloat16"], "plain", True),
+        (["--kv-cache-dtype=fp8_e4m3"], "fp8", True),
+        (["--kv-cache-dtype=fp8_e4m3", "--dsa-prefill-backend=trtllm", "--dsa-decode-backend=trtllm"], "fp8_raw", True),
+        (["--kv-cache-dtype=fp8_e4m3", "--disaggregation-mode=decode"], "fp8", False),
+    ],
+)
+def test_the_layout_is_known_before_the_pool_exists(tmp_path, more, latent_format, promised):
+    launches.publish(launches.documented()["context limit"], tmp_path, *more)
+    layout = pools.expected_layout()
+    assert (layout["latent_format"], layout["power_of_two_scales"]) == (latent_format, promised)
 
 
 @pytest.mark.parametrize(
     ("more", "model", "named"),
     [
         (["--attention-backend=triton"], {}, "--attention-backend triton"),
-        (["--cuda-graph-backend-prefill=breakable"], {}, "prefill graphs"),
+        (["--cuda-graph-backend-prefill=tc_piecewise"], {}, "prefill graphs that hold"),
         (['--cuda-graph-config={"decode": {"backend": "breakable"}}'], {}, "decode graphs in pieces"),
         ([], {"index_local_tokens": 8}, "index_local_tokens asks for forced picks"),
         ([], {"index_novelty": 8}, "index_novelty: unknown"),
@@ -84,6 +115,19 @@ def test_a_takeover_that_cannot_finish_replaces_nothing(plugin, monkeypatch):
     assert dsa_backend.DeepseekSparseAttnBackend is object
 
 
+def test_another_version_is_let_in_only_with_the_known_signatures(plugin, monkeypatch):
+    from sglang.srt.layers.attention import dsa_backend
+
+    monkeypatch.setenv("PORTABLE_NSA", "1")
+    monkeypatch.setenv("PORTABLE_NSA_ANY_SGLANG", "1")
+    monkeypatch.setattr(sglang, "__version__", "1.0.2.dev20270101")
+    monkeypatch.setattr(dsa_backend, "DeepseekSparseAttnBackend", dense.SGLangsBackend)
+    monkeypatch.setattr(memory_pool.ReqToTokenPool, "alloc", lambda self, reqs, priority: None)
+    with pytest.raises(SystemExit, match=r"ReqToTokenPool.alloc takes \(reqs, priority\), not \(reqs\)"):
+        register()
+    assert dsa_backend.DeepseekSparseAttnBackend is dense.SGLangsBackend
+
+
 def test_sglangs_loader_does_not_swallow_a_refusal(installed, monkeypatch):
     from sglang.srt import plugins
 
@@ -115,10 +159,6 @@ def test_the_indexer_takes_gfx950s_quantised_input():
     x, scales = torch.arange(512.0).view(2, 256).remainder(8).bfloat16(), torch.tensor([[1.0, 2.0], [4.0, 8.0]])
     codes = (x / scales.repeat_interleave(128, dim=1)).to(torch.float8_e4m3fn)
     assert torch.equal(indexer._unquantised((codes, scales)), x) and indexer._unquantised((codes, scales, x)) is x
-
-
-def test_the_scheduler_may_not_rewrite_the_table_during_a_step(plugin):
-    assert envs.SGLANG_ENABLE_WAR_BARRIER.get() and envs.SGLANG_FORCE_COARSE_WAR_BARRIER.get()
 
 
 def test_picks_from_a_prefill_server_stay_positions(plugin, monkeypatch):

@@ -6,7 +6,6 @@ import traceback
 from portable_nsa import UnsupportedError
 
 SWITCH = "PORTABLE_NSA"
-VERSIONS = ("0.5.17", "1.0.1")
 
 
 def register() -> None:
@@ -18,10 +17,9 @@ def register() -> None:
     if switch != "1":
         raise SystemExit(f"portable_nsa: expected {SWITCH} to be 1 or 0, got {switch!r}")
     try:
-        import sglang
+        from . import releases
 
-        if sglang.__version__.partition("+")[0] not in VERSIONS:
-            raise UnsupportedError(f"it supports SGLang {' and '.join(VERSIONS)}, but this is {sglang.__version__}")
+        releases.check()
         from . import takeover
 
         takeover.apply()

@@ -5,34 +5,22 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention import base_attn_backend
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_context, get_exec, get_parallel
 from torch import Tensor
 
 import portable_nsa as nsa
 
-from . import faults, options
+from . import faults, kernels, options, sharing, table, units
 from .pools import Pools
 
+_GROUP = 8  # the most tokens that the library scores in one read of their keys
 
-def to_batch(table: Tensor, forward_batch: Any, draft_step: int | None = None) -> nsa.Batch:
-    """Converts SGLang's `seq_lens`, whose meaning changes with the mode. It reads nothing from the device."""
-    mode, lengths, rows = forward_batch.forward_mode, forward_batch.seq_lens, forward_batch.req_pool_indices
 
-    def real(prefix_lens: Tensor) -> Tensor:
-        return torch.where(rows > 0, prefix_lens, -1)  # SGLang keeps row 0 for the requests that it pads with
-
-    if mode.is_target_verify():  # the drafts are not counted
-        return nsa.Batch.verify(table, real(lengths), forward_batch.spec_info.draft_token_num, page_size=1, rows=rows)
-    if mode.is_decode_or_idle():  # the new token is counted, but no draft step is
-        return nsa.Batch.decode(
-            table, real(lengths + (-1 if draft_step is None else draft_step)), page_size=1, rows=rows
-        )
-    if mode.name not in ("EXTEND", "MIXED", "DRAFT_EXTEND_V2"):
-        raise nsa.UnsupportedError(f"portable_nsa does not serve SGLang's forward mode {mode.name}")
-    new_lens = torch.as_tensor(forward_batch.extend_seq_lens, device=lengths.device)
-    on_host = forward_batch.extend_seq_lens_cpu
-    num_tokens = len(forward_batch.positions) if on_host is None else sum(on_host)
-    return nsa.Batch.extend(table, real(lengths - new_lens), new_lens, page_size=1, rows=rows, num_tokens=num_tokens)
+def settings(config: nsa.Config, layout: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """This launch's options of `SparseAttention`. It raises if the chosen kernels cannot serve."""
+    fixed = {"device": device, "batch_invariant": get_exec().deterministic.enable_deterministic_inference}
+    sglangs = get_context().resolved_server_args_dict()["dsa_decode_backend"]
+    return fixed | {"kernels": kernels.choose(config, layout, sglangs, **fixed)}
 
 
 def is_empty(forward_batch: Any) -> bool:
@@ -45,8 +33,13 @@ class Backend(base_attn_backend.AttentionBackend):
 
     needs_cpu_seq_lens = False
     requires_eager_metadata = True  # or 1.0.1 may capture `init_forward_metadata_out_graph`, and stop calling it
-    use_mha = False
+    dense: Any = None  # SGLang's own backend, where it has dense attention
+    # Of the current step:
     plan: nsa.Plan
+    use_mha = False  # whether `dense` serves it. The model asks
+    within_topk = False  # whether the host knows that every token picks all that it sees
+    shares = False  # whether `ranks` share its selection
+    selecting: tuple[torch.cuda.Stream, object] | None = None  # where a selection still runs, and what it reads
 
     def __init__(
         self,
@@ -61,27 +54,60 @@ class Backend(base_attn_backend.AttentionBackend):
         # 0.5.17 sizes EAGLE's mask by this, and a request can run past the context as far as the table goes.
         self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
         config = options.config(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
-        self._settings: dict[str, Any] = {
-            "device": self.req_to_token_pool.req_to_token.device,
-            "kernels": options.kernels(),
-            "batch_invariant": get_exec().deterministic.enable_deterministic_inference,
-        }
-        self.attn = nsa.SparseAttention(config, **self._settings)
-        self._by_scale = {config.scale: self.attn}
         self.pools = Pools(config, self.token_to_kv_pool)
+        self.table = table.of(self.req_to_token_pool, self.token_to_kv_pool.page_size)
+        self._settings = settings(config, self.pools.layout, self.table.pages.device)
+        self.batch_invariant = self._settings["batch_invariant"]
+        self.attn = nsa.SparseAttention(config, **self._settings)
+        self._variants = {(config.scale, 0): self.attn}
+        self._sharing = sharing.mode() if get_parallel().attn_tp_size > 1 else "never"
         self._draft_step = speculative_step_id
         self._graph_plans: dict[tuple[int, int], nsa.Plan] = {}
+        self._all_positions: Tensor | None = None
+
+    @property
+    def ranks(self) -> Any:
+        """SGLang's group of the ranks that may share a selection, or None."""
+        return None if self._sharing == "never" else get_parallel().attn_tp_group
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        self.plan = self._new_plan(self._batch(forward_batch))
+        self._begin_step()
+        lengths = forward_batch.seq_lens_cpu if forward_batch.forward_mode.name in ("EXTEND", "MIXED") else None
+        lengths = [] if lengths is None else lengths.tolist()
+        pages = self.table.refresh(forward_batch.req_pool_indices, max(lengths, default=None))
+        batch = self.to_batch(forward_batch, pages)
+        # With room for whole groups, one kernel scores every prefill, however short its requests.
+        prefill = forward_batch.forward_mode.is_extend_without_speculative()
+        self.plan = self._new_plan(batch, max(batch.num_tokens, _GROUP * batch.num_requests + 1) if prefill else None)
+        if lengths:
+            self._choose_prefill(forward_batch, lengths)
+
+    def _begin_step(self) -> None:
+        self.use_mha = self.within_topk = False
+        self.shares, self._all_positions = self._sharing == "always", None
+
+    def _choose_prefill(self, forward_batch: Any, lengths: list[int]) -> None:
+        self.within_topk = max(lengths) <= self.attn.config.topk
+        if self._sharing == "auto" and not self.within_topk:
+            self.shares = sharing.pays(self.attn.config, lengths, forward_batch.extend_seq_lens_cpu, self.ranks)
+        # Under two-batch overlap, the model would dequantise a half's prefix by the whole step's table.
+        if self.dense and not (forward_batch.tbo_children and self.pools.latent_format != "plain"):
+            self.dense.set_dsa_prefill_impl(forward_batch)
+            if self.dense.use_mha:
+                self.dense.init_forward_metadata(forward_batch)
+                self.use_mha, self.forward_metadata = True, self.dense.forward_metadata
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         """Runs before each replay. The graph plans for itself, but only the host can raise what it found."""
         faults.check(self.attn)
+        self._begin_step()
+        if not self._draft_step:  # the later steps of a draft have the same requests
+            self.table.refresh(forward_batch.req_pool_indices)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         """The graph plans for itself, from the runner's static buffers."""
-        batch = self._batch(forward_batch)
+        self._begin_step()
+        batch = self.to_batch(forward_batch)
         size = batch.num_requests, batch.num_tokens
         if size in self._graph_plans:
             with faults.naming_the_request():
@@ -100,8 +126,9 @@ class Backend(base_attn_backend.AttentionBackend):
         return 1
 
     def shared_read_ends(self, fm: Any) -> Any:
-        """Every layer reads `req_to_token`. Only 1.0.1 asks."""
-        return base_attn_backend.SharedReadEnds.UNKNOWN
+        """Where a graph's step last reads `req_to_token`. Only 1.0.1 asks."""
+        ends = base_attn_backend.SharedReadEnds
+        return ends.PRE_REPLAY if self.table.is_copy and (fm.is_decode() or fm.is_target_verify()) else ends.UNKNOWN
 
     def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> "Backend":
         """How the indexer reaches this backend through SGLang's wrappers."""
@@ -121,6 +148,9 @@ class Backend(base_attn_backend.AttentionBackend):
         **extras: Any,
     ) -> Tensor:
         """`q` is the absorbed query and `k` the latent. Each may hold its rotary part too."""
+        if self.use_mha and topk_indices is None:
+            dense: Tensor = self.dense.forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **extras)
+            return dense
         if asked := [name for name, value in extras.items() if value is not None and value is not False]:
             raise nsa.UnsupportedError(f"portable_nsa does not serve attention with {', '.join(asked)}")
         config = self.attn.config
@@ -128,28 +158,69 @@ class Backend(base_attn_backend.AttentionBackend):
             return q.new_zeros(len(q), config.heads, config.latent_dim)
         if topk_indices is None:
             raise nsa.InputError(f"topk_indices: layer {layer.layer_id} has no selection, its own or an earlier one")
-        cache = self.pools.latent(layer.layer_id)
         if save_kv_cache and k is not None:
-            self.attn.store(self.plan, cache, _rows(k, k_rope), None)
-        return self._with_scale(layer.scaling).attend(self.plan, cache, _rows(q, q_rope, config.heads), topk_indices)
+            self.store_latent(layer.layer_id, k, k_rope)
+        if self.selecting:
+            torch.cuda.current_stream().wait_stream(self.selecting[0])
+            self.selecting = None
+        attn, cache = self._variant(layer.scaling), self.pools.latent(layer.layer_id)
+        return attn.attend(self.plan, cache, _rows(q, q_rope, config.heads), topk_indices)
 
     forward_extend = forward_decode = forward
 
-    def _new_plan(self, batch: nsa.Batch) -> nsa.Plan:
+    def store_latent(self, layer_id: int, latent: Tensor, rope: Tensor | None) -> None:
+        self.attn.store(self.plan, self.pools.latent(layer_id), _rows(latent, rope), None)
+
+    def select(
+        self, cache: nsa.Cache, query: Tensor, weights: Tensor, receiving: bool, out: Tensor | None = None
+    ) -> Tensor:
+        """While a stage of a pipeline is `receiving` its next input, that takes a multiprocessor."""
+        attn, group = self._variant(self.attn.config.scale, receiving), self.ranks.device_group if self.shares else None
+        return attn.select(self.plan, cache, query, weights, out=out, group=group)
+
+    def all_positions(self, rows: int) -> Tensor:
+        """The picks of a step that is `within_topk`, which are the same in every layer."""
+        if self._all_positions is None or len(self._all_positions) != rows:
+            last = torch.where(self.plan.slots >= 0, self.plan.positions, -1)[:rows]
+            last = torch.nn.functional.pad(last, (0, rows - len(last)), value=-1)
+            positions = torch.arange(self.attn.config.topk, dtype=torch.int32, device=last.device)
+            self._all_positions = torch.where(positions <= last.unsqueeze(1), positions, -1)
+        return self._all_positions
+
+    def to_batch(self, forward_batch: Any, pages: Tensor | None = None) -> nsa.Batch:
+        """Converts SGLang's `seq_lens`, whose meaning changes with the mode. It reads nothing from the device."""
+        mode, lengths, rows = forward_batch.forward_mode, forward_batch.seq_lens, forward_batch.req_pool_indices
+        pages = self.table.pages if pages is None else pages
+        paging: dict[str, Any] = {"page_size": self.table.page_size, "rows": rows}
+
+        def real(prefix_lens: Tensor) -> Tensor:
+            return torch.where(rows > 0, prefix_lens, -1)  # SGLang keeps row 0 for the requests that it pads with
+
+        if mode.is_target_verify():  # the drafts are not counted
+            return nsa.Batch.verify(pages, real(lengths), forward_batch.spec_info.draft_token_num, **paging)
+        if mode.is_decode_or_idle():  # the new token is counted, but no draft step is
+            step = -1 if self._draft_step is None else self._draft_step
+            return nsa.Batch.decode(pages, real(lengths + step), **paging)
+        if mode.name not in ("EXTEND", "MIXED", "DRAFT_EXTEND_V2"):
+            raise nsa.UnsupportedError(f"portable_nsa does not serve SGLang's forward mode {mode.name}")
+        new_lens = torch.as_tensor(forward_batch.extend_seq_lens, device=lengths.device)
+        on_host = forward_batch.extend_seq_lens_cpu
+        num_tokens = len(forward_batch.positions) if on_host is None else sum(on_host)
+        return nsa.Batch.extend(pages, real(lengths - new_lens), new_lens, **paging, num_tokens=num_tokens)
+
+    def _new_plan(self, batch: nsa.Batch, max_tokens: int | None = None) -> nsa.Plan:
         with faults.naming_the_request():
-            plan = self.attn.plan(batch)
+            plan = self.attn.plan(batch, max_tokens=max_tokens)
         faults.watch(self.attn, plan)
         return plan
 
-    def _with_scale(self, scale: float) -> nsa.SparseAttention:
+    def _variant(self, scale: float, more_reserved: int = 0) -> nsa.SparseAttention:
         """The layer's own scale is the authority. `self.attn` still makes every plan, and so hears of every fault."""
-        if scale not in self._by_scale:
+        key = scale, units.reserved(self.attn.device) + more_reserved
+        if key not in self._variants:
             config = dataclasses.replace(self.attn.config, scale=scale)
-            self._by_scale[scale] = nsa.SparseAttention(config, **self._settings)
-        return self._by_scale[scale]
-
-    def _batch(self, forward_batch: Any) -> nsa.Batch:
-        return to_batch(self.req_to_token_pool.req_to_token, forward_batch, self._draft_step)
+            self._variants[key] = nsa.SparseAttention(config, **self._settings, reserved_units=key[1])
+        return self._variants[key]
 
 
 class DraftBackends:

@@ -1,12 +1,10 @@
 """Which of SGLang's models and launch options the plugin can serve."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import portable_nsa as nsa
 
-KERNELS = "PORTABLE_NSA_KERNELS"
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
 
 # Each option's supported values besides None, and what any other value asks for. An option that a version lacks passes.
@@ -32,7 +30,7 @@ _OPTIONS: dict[str, tuple[tuple[object, ...], str]] = {
     "enable_amd_monokernel": ((False,), "fused steps with their own attention"),
     "enable_torch_compile": ((False,), "torch.compile"),
     "enable_pdmux": ((False,), "prefill and decode at once"),
-    "cuda_graph_backend_prefill": (("disabled",), "prefill graphs"),
+    "cuda_graph_backend_prefill": (("breakable", "disabled"), "prefill graphs that hold the attention"),
     "cuda_graph_backend_decode": (("full", "disabled"), "decode graphs in pieces"),
     "cuda_graph_persistence": ((), "saved graphs, which would outlive their plans"),
 }
@@ -43,15 +41,6 @@ _MODEL_FEATURES = {
     "indexer_ssmax_scaling": "SSMax",
     "kv_sharing_config": "layers that share a cache",
 }
-
-
-def kernels() -> str:
-    choice = os.environ.get(KERNELS) or "auto"
-    try:
-        nsa.SparseAttention(nsa.Config.preset("glm-5"), device="cpu", kernels=choice)
-    except nsa.InputError as error:
-        raise nsa.UnsupportedError(f"{KERNELS}: {error}") from None
-    return choice
 
 
 def config(model: Any, tp: int = 1) -> nsa.Config:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
+from . import faults
 from .backend import Backend
 
 
@@ -36,4 +37,4 @@ def replay(original: Callable[..., None], backends: Any, view: Any) -> None:
         original(backends, view)
         return
     for half in backends.children:
-        half.init_forward_metadata_out_graph(view)  # it reads nothing of the batch
+        faults.check(half.attn)

@@ -11,12 +11,27 @@ from collections.abc import Callable
 from typing import Any
 
 import sglang
+import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_context, get_exec, get_parallel
 
 import portable_nsa as nsa
 
-from . import backend, faults, indexer, options, overlap
+from . import (
+    backend,
+    dense,
+    faults,
+    indexer,
+    kernels,
+    options,
+    overlap,
+    pools,
+    releases,
+    sharing,
+    signatures,
+    units,
+    warmup,
+)
 
 logger = logging.getLogger("portable_nsa")
 
@@ -30,17 +45,20 @@ _TBO = "sglang.srt.batch_overlap.two_batch_overlap:"
 def apply() -> None:
     if pkgutil.resolve_name(_DSA + "DeepseekSparseAttnBackend") is backend.Backend:
         return
-    options.kernels()
+    kernels.named()
+    sharing.mode()
     replacements = {
         _DSA + "DeepseekSparseAttnBackend": backend.Backend,
         _DSA + "DeepseekSparseAttnMultiStepBackend": backend.DraftBackends,
         _INDEXER + "forward": indexer.forward,
     }
-    if sglang.__version__.startswith("1."):
+    if hasattr(pkgutil.resolve_name(_INDEXER.rstrip(".")), "forward_k_only"):  # from 1.0.1 on
         replacements[_INDEXER + "forward_k_only"] = indexer.store_keys
     wrappers: dict[str, Callable[..., Any]] = {
         _MLA + "_fuse_rope_for_trtllm_mla": _rope_in_the_model,
         _MLA + "_skip_rope_for_dsa_tilelang_fused": _rope_in_the_model,
+        _MLA + "_set_mla_kv_buffer": dense.store_latent,
+        "sglang.srt.layers.deep_gemm_wrapper:configure_deep_gemm_num_sms": units.limit,
         _RUNNER + "load_model": _load_model,
         _RUNNER + "init_attention_backends": _init_attention_backends,
         _TBO + "split_spec_info": overlap.split_spec_info,
@@ -52,14 +70,11 @@ def apply() -> None:
         ),
     }
     places = {path: _locate(path) for path in (*replacements, *wrappers)}
+    signatures.check()
     for path, wrapper in wrappers.items():
         replacements[path] = _around(inspect.getattr_static(*places[path]), wrapper)
     for path, replacement in replacements.items():
         setattr(*places[path], replacement)
-    # SGLang's own backend copies what it needs of req_to_token, so the scheduler may rewrite that table while a step
-    # still runs. The library reads it live, so the scheduler's writes must queue behind the whole step.
-    envs.SGLANG_ENABLE_WAR_BARRIER.set(True)
-    envs.SGLANG_FORCE_COARSE_WAR_BARRIER.set(True)
     # Tells SGLang that picks are positions. Otherwise a decode server turns those that prefill sends it into slots.
     envs.SGLANG_DSA_FUSE_TOPK.set(False)
 
@@ -89,30 +104,38 @@ def _rope_in_the_model(original: Callable[..., bool], attention: Any, *args: Any
 def _load_model(original: Callable[..., None], runner: Any) -> None:
     """Refuses what is unsupported before the minutes that the weights take."""
     if not runner.is_draft_worker:
-        options.check(get_context().resolved_server_args_dict(), runner.model_config.hf_config)
-        # Prefill graphs replay pieces of SGLang's own indexer. 0.5.17 reads the setting from either place.
+        arguments, model = get_context().resolved_server_args_dict(), runner.model_config.hf_config
+        options.check(arguments, model)
+        config = options.config(model, tp=get_parallel().attn_tp_size)
+        backend.settings(config, pools.expected_layout(), torch.empty(0, device=runner.device).device)
+        # 0.5.17 reads the setting from either place.
         for graphs in (get_exec().graph.cuda_graph_config, runner.server_args.cuda_graph_config):
-            if hasattr(graphs, "prefill"):
+            allowed = releases.ran_on_a_gpu() or arguments["cuda_graph_backend_prefill"]
+            if hasattr(graphs, "prefill") and not (allowed and graphs.prefill.backend == "breakable"):
                 graphs.prefill.backend = "disabled"
     original(runner)
 
 
 def _init_attention_backends(original: Callable[..., None], runner: Any) -> None:
     original(runner)
-    if runner.is_draft_worker:
-        return
     serving = getattr(runner.attn_backend, "primary", runner.attn_backend)  # TBO holds three
     if not isinstance(serving, backend.Backend):
+        if runner.is_draft_worker:  # a draft model need not have DSA
+            return
         raise nsa.UnsupportedError(
             f"portable_nsa was to serve attention, but SGLang built {type(serving).__name__}. "
             "Another plugin may replace the same backend"
         )
-    if get_parallel().tp_rank == 0:
+    dense.offer(runner, [serving, *getattr(runner.attn_backend, "children", ())])
+    providers = warmup.warm(serving, runner.model)
+    if get_parallel().tp_rank == 0 and not runner.is_draft_worker:
+        facts = [
+            f"{serving.attn.config.heads} heads a rank",
+            f"{serving.pools.latent_format} latent rows",
+            " ".join(f"{operation}={'/'.join(names)}" for operation, names in providers.items()),
+            f"prefill graphs {get_exec().graph.cuda_graph_config.prefill.backend}",
+            f"sharing {sharing.mode() if serving.ranks else 'never'}",
+        ]
         logger.info(
-            "portable_nsa %s serves DSA in SGLang %s: %d heads a rank, %s latent rows, kernels=%s, no prefill graphs",
-            nsa.__version__,
-            sglang.__version__,
-            serving.attn.config.heads,
-            serving.pools.latent_format,
-            options.kernels(),
+            "portable_nsa %s serves DSA in SGLang %s: %s", nsa.__version__, sglang.__version__, ", ".join(facts)
         )
