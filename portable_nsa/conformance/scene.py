@@ -95,8 +95,9 @@ class Scene:
             self._index_rows(count) * 2,
             normal(count, setup.index_heads) + 0.5,
         )
-        for tensor in inputs if padding.any() else ():
-            tensor[padding] = torch.nan
+        for tensor in inputs:
+            if tensor.is_contiguous():  # all but repeated queries
+                tensor[padding] = torch.nan
         return inputs
 
     def write(self, step: Step, inputs: Inputs, pool: Pool | None = None) -> None:
