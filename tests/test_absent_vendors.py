@@ -59,6 +59,31 @@ def test_the_adapter_keeps_the_contract(installed, provider, case):
     execute(CASES[case], "cpu", provider)
 
 
+@pytest.fixture
+def gluon(installed, monkeypatch):
+    cards = dict.fromkeys(("SUPPORTED_ARCHS", "FP8_ARCHS", "FP8_SCALAR_ARCHS"), ("cpu",))
+    module = SimpleNamespace(sparse_mla_fwd=vendors.sparse_mla_fwd, **cards)
+    monkeypatch.setitem(sys.modules, "aiter.ops.triton.attention.sparse_mla", module)
+    return module
+
+
+@pytest.mark.parametrize(
+    "case", ["mixed", "raw", "slot-table", "5-heads", "77-picks", "sink-and-lse-plain-8-heads", "paired-and-strided"]
+)
+def test_aiters_gluon_attention_serves_every_format(gluon, monkeypatch, case):
+    monkeypatch.setattr(aiter.aiter_attention, "_MOST_TOKENS", 3)
+    execute(CASES[f"attend/{case}"], "cpu", "aiter")
+
+
+@pytest.mark.parametrize(
+    ("cards", "formats"), [("FP8_ARCHS", "'plain' or 'fp8_raw'"), ("SUPPORTED_ARCHS", "'plain' or")]
+)
+def test_aiters_gluon_attention_serves_only_where_it_says(gluon, cards, formats):
+    setattr(gluon, cards, ("gfx950",))
+    with pytest.raises(UnsupportedError, match=f"takes {formats}.*not 'fp8'"):
+        execute(CASES["attend/verify"], "cpu", "aiter")
+
+
 @pytest.mark.parametrize(("provider", "latent"), [("aiter", "plain"), ("aiter-fp8", "fp8_raw")])
 def test_a_small_batch_on_a_whole_card_is_split_only_as_aiter_allows(installed, monkeypatch, provider, latent):
     monkeypatch.setattr(target, "CPU", target.CPU._replace(units=256))

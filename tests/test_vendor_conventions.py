@@ -26,7 +26,8 @@ def normal(device, *shape):
 def flashmla(library, device, latent_format, heads):
     """Two tokens: one picks 40 rows, and one picks none. Returns the queries, those rows, the output and the lse."""
     cache = nsa.Cache.allocate(nsa.Config(heads, 32, SCALE), 1, latent_format=latent_format, device=device)
-    slots, q = torch.arange(64, device=device), normal(device, 2, heads, 576)
+    slots, q = torch.arange(64, device=device), normal(device, heads + 8, 576)
+    q = q.as_strided((2, heads, 576), (8 * 576, 576, 1))  # the tokens' heads overlap, as the adapter's do
     formats.write_latent(cache, slots, *normal(device, 64, 576).split((512, 64), 1))
     picks = torch.full((2, 1, 128), -1, dtype=torch.int32, device=device)
     picks[0, 0, 1:81:2] = slots[:40]
@@ -76,6 +77,20 @@ def deepgemm(library, device, drafts, heads):
 def test_deepgemm_applies_relu_to_each_head_and_scales_the_keys(library, device, drafts, heads):
     scores, expected = deepgemm(library("deep_gemm"), device, drafts, heads)
     torch.testing.assert_close(scores, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
+
+
+def test_deepgemms_ragged_scores_start_at_each_range_and_keep_a_scale_of_nan(library, device):
+    q, keys = normal(device, 2, 32, 128).to(torch.float8_e4m3fn), normal(device, 256, 128).to(torch.float8_e4m3fn)
+    weights, scales = normal(device, 2, 32).float(), torch.ones(256, device=device)
+    scales[75] = torch.nan
+    starts, stops = torch.tensor([[0, 70], [70, 200]], dtype=torch.int32, device=device)
+    scores = library("deep_gemm").fp8_fp4_mqa_logits(
+        (q, None), (keys, scales), weights, starts, stops, clean_logits=False, max_seqlen_k=256
+    )
+    expected = (weights[1] @ (q[1].float() @ keys.float().T).relu() * scales)[70:200]
+    torch.testing.assert_close(
+        scores[1, :130], expected, rtol=0, atol=1e-3 * float(expected[6:].abs().max()), equal_nan=True
+    )
 
 
 @pytest.mark.parametrize(

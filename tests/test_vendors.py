@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
+from support import vendors
 from support.vendors import LIBRARIES
 
 import portable_nsa as nsa
@@ -62,6 +64,82 @@ def libraries(forget, monkeypatch):
 @pytest.mark.parametrize(("provider", "case"), [(name, case) for name in SERVED for case in SERVED[name].split()])
 def test_the_adapter_keeps_the_contract(provider, case):
     execute(CASES[case], "cpu", provider)
+
+
+@pytest.fixture
+def on_card(libraries, monkeypatch):
+    """Makes the CPU another NVIDIA card, with the libraries that it would have."""
+
+    def become(arch):
+        monkeypatch.setattr(target, "CPU", target.CPU._replace(arch=arch))
+        libraries.update({"deep_gemm": vendors.deep_gemm(most_drafts=8, pages=(32, 64)), "flashinfer.mla": vendors})
+        monkeypatch.setitem(sys.modules, "cutlass", types.SimpleNamespace(__spec__=object()))
+
+    return become
+
+
+@pytest.mark.parametrize(
+    ("arch", "provider", "case"),
+    [
+        ("sm_100", "deepgemm", "select/3-drafts"),
+        ("sm_103", "deepgemm", "select/tree"),
+        ("sm_100", "flashinfer", "select/verify"),
+        ("sm_100", "flashinfer", "select/tree-64-heads"),
+        ("sm_100", "flashinfer", "select/slot-table-page-size-128"),
+        ("sm_100", "flashmla", "attend/verify"),
+        ("sm_120", "flashinfer", "attend/mixed"),
+        ("sm_120", "flashinfer", "attend/free-scales"),
+        ("sm_120", "flashinfer", "attend/5-heads"),
+    ],
+)
+def test_the_adapter_keeps_the_contract_on_blackwell(on_card, arch, provider, case):
+    on_card(arch)
+    execute(CASES[case], "cpu", provider)
+
+
+@pytest.mark.parametrize(
+    ("arch", "provider", "case", "reason"),
+    [
+        ("sm_100", "flashmla", "attend/free-scales", "keeps only the exponent of a scale"),
+        ("sm_100", "flashmla", "attend/page-stride", "needs a contiguous cache"),
+        ("sm_100", "flashinfer", "select/page-size-7", "pages of 32, 64 or 128"),
+        ("sm_120", "flashinfer", "attend/lse", "gives no lse"),
+        ("sm_90", "flashinfer", "attend/verify", "has no 'attend' kernel"),
+    ],
+)
+def test_blackwells_kernels_have_needs_of_their_own(on_card, arch, provider, case, reason):
+    on_card(arch)
+    with pytest.raises(UnsupportedError, match=reason):
+        execute(CASES[case], "cpu", provider)
+
+
+def test_an_earlier_flashinfer_keeps_its_top_k_and_says_why_it_has_no_scores(on_card, libraries, monkeypatch):
+    on_card("sm_100")
+    monkeypatch.delattr(libraries["flashinfer"], "compute_paged_mqa_logits_schedule")
+    assert nsa.topk(torch.tensor([[1.0, 3, 2]]), [3], 1, kernels="flashinfer").tolist() == [[1]]
+    with pytest.raises(UnsupportedError, match="has no fp8_paged_mqa_logits"):
+        execute(CASES["select/verify"], "cpu", "flashinfer")
+
+
+@pytest.mark.parametrize(
+    ("provider", "operation", "rows", "promised", "preferred"),
+    [
+        ("flashmla", "attend", "fp8", True, True),
+        ("flashmla", "attend", "fp8", False, False),
+        ("flashmla", "attend", "plain", False, True),
+        ("flashinfer", "attend", "fp8", True, False),
+        ("flashinfer", "topk", "fp8", True, False),
+    ],
+)
+def test_only_what_is_fast_and_keeps_the_bound_is_preferred(on_card, provider, operation, rows, promised, preferred):
+    on_card("sm_120")
+    config = nsa.Config(8, 32, 0.1)
+    attn, cache = (
+        nsa.SparseAttention(config),
+        nsa.Cache.allocate(config, 1, latent_format=rows, power_of_two_scales=promised),
+    )
+    problem = attn._problems(attn.plan(nsa.Batch.decode(torch.tensor([[0]]), [0])), cache)[operation]
+    assert providers.load(providers.find(provider), target.CPU)[operation].preferred(problem) == preferred
 
 
 def test_flashmla_takes_a_long_step_in_parts(monkeypatch):
@@ -125,36 +203,33 @@ def test_the_adapters_own_kernels_compile_for_sm_90():
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     defined, compiled = json.loads(done.stdout)
-    assert defined and set(defined) <= set(compiled)
+    assert defined and not Counter(defined) - Counter(compiled)
 
 
 def compile_adapters():
     """Nothing runs, so the libraries need only return tensors of the right shape."""
-    LIBRARIES["flash_mla"].flash_mla_sparse_fwd = lambda q, *_, **__: (
-        q[..., :512].contiguous(),
-        None,
-        q[..., 0].float(),
-    )
-    LIBRARIES["deep_gemm"].fp8_fp4_paged_mqa_logits = lambda q, *others: torch.empty(len(q[0]), others[-1])
-    LIBRARIES["flashinfer"].top_k_ragged_transform = lambda scores, *others, **_: torch.empty(
-        len(scores), others[2]
-    ).int()
+    flash_mla, deep_gemm = LIBRARIES["flash_mla"], LIBRARIES["deep_gemm"]
+    flash_mla.flash_mla_sparse_fwd = lambda q, *_, **__: (q[..., :512].contiguous(), None, q[..., 0].float())
+    deep_gemm.fp8_fp4_paged_mqa_logits = lambda q, keys, weights, *others: torch.empty(len(weights), others[-1])
+    deep_gemm.fp8_fp4_mqa_logits = lambda q, *_, max_seqlen_k, **__: torch.empty(len(q[0]), max_seqlen_k)
+    LIBRARIES["flashinfer"].top_k_ragged_transform = lambda scores, *rest, **_: torch.empty(len(scores), rest[2]).int()
     vendor.library = LIBRARIES.__getitem__
     kernels = {"plan": "reference", "score": "deepgemm", "topk": "flashinfer", "attend": "flashmla"}
-    for heads, parents, sink in ((8, [-1, 0], torch.zeros(8)), (64, None, None)):
+    for heads, new, rows, parents, sink in ((8, 2, "plain", [-1, 0], torch.zeros(8)), (64, 64, "fp8", None, None)):
         config = nsa.Config(heads, 32, 0.1)
-        attn, cache = nsa.SparseAttention(config, kernels=kernels), nsa.Cache.allocate(config, 1, latent_format="plain")
-        plan = attn.plan(nsa.Batch.verify(torch.zeros(1, 1).int(), [3], 2, parents=parents))
-        picks = attn.select(plan, cache, torch.zeros(2, 32, 128).bfloat16(), torch.zeros(2, 32))
-        attn.attend(plan, cache, torch.zeros(2, heads, 576).bfloat16(), picks, sink=sink, return_lse=sink is not None)
-    nsa.topk(torch.zeros(1, 9), [9], 4, kernels="flashinfer")
+        attn, cache = nsa.SparseAttention(config, kernels=kernels), nsa.Cache.allocate(config, 1, latent_format=rows)
+        plan = attn.plan(nsa.Batch.verify(torch.arange(64)[None], [0], new, parents=parents, page_size=1))
+        picks = attn.select(plan, cache, torch.zeros(new, 32, 128).bfloat16(), torch.zeros(new, 32))
+        q = torch.zeros(new, heads, 576).bfloat16()
+        attn.attend(plan, cache, q, picks, sink=sink, return_lse=sink is not None)
 
 
 if __name__ == "__main__":
     from ci.hardware import cards, steps
     from portable_nsa.backends.cuda import flashmla
-    from portable_nsa.backends.shared import scores, topk
+    from portable_nsa.backends.shared import attend, gathered_keys, paged_scores, topk
 
-    sources = "".join(Path(module.__file__).read_text() for module in (flashmla, scores, topk))
+    modules = flashmla, attend, gathered_keys, paged_scores, topk
+    sources = "".join(Path(module.__file__).read_text() for module in modules)
     defined = [name for name in re.findall(r"^def (\w+)", sources, re.MULTILINE) if f" {name}[" in sources]
     print(json.dumps([defined, [kernel.name for kernel in steps.compiled(cards.CARDS["sm_90"], compile_adapters)]]))

@@ -139,8 +139,9 @@ def _widened(call: AttendCall, units: int) -> tuple[Tensor, Addressing]:
     laid = runs.of(tokens, cache.num_slots)
     rows = call.out.new_empty((tokens.limits.max_requests * tokens.limits.capacity, 1, NOPE + ROPE))
     _widen[(len(laid.rows), _PROGRAMS_PER_UNIT * units)](
-        *(pages, *pages.stride()[:2], cache.page_size, rows, laid.rows, laid.offsets, laid.lengths),
+        *(pages, *pages.stride()[:2], rows, laid.rows, laid.offsets, laid.lengths),
         visibility.facts_of(tokens, cache.num_slots),
+        PAGE=cache.page_size,
     )
     return rows, Addressing(0, starts=laid.starts)
 
@@ -150,23 +151,26 @@ def _widen(
     pages: tl.tensor,
     page_stride: tl.int64,
     slot_stride: tl.int64,
-    page_size: tl.int32,
     out: tl.tensor,
     rows: tl.tensor,
     offsets: tl.tensor,
     lengths: tl.tensor,
     facts: tl.tuple,
+    PAGE: tl.constexpr,
 ) -> None:
     """A program takes a share of one run's rows. It skips a slot outside the cache, which `stage` never lists."""
     run, wide, narrow = tl.program_id(0), tl.arange(0, 128)[None, :], tl.arange(0, 64)[None, :]
     row, offset, length = tl.load(rows + run), tl.load(offsets + run), tl.load(lengths + run)
     for first in range(tl.program_id(1) * _WIDENED, length, tl.num_programs(1) * _WIDENED):
         position = first + tl.arange(0, _WIDENED)[:, None]
-        slot = visibility.locate(facts, row, position, position < length).to(tl.int64)
-        source, inside = pages + slot // page_size * page_stride + slot % page_size * slot_stride, slot >= 0
+        slot = visibility.locate(facts, row, position, position < length)
+        source, inside = (
+            pages + (slot // PAGE).to(tl.int64) * page_stride + (slot % PAGE).to(tl.int64) * slot_stride,
+            slot >= 0,
+        )
         target = out + (offset + position).to(tl.int64) * 576
         for tile in tl.static_range(4):
-            values = fp8.decode(tl.load(source + tile * 128 + wide, inside, 0), False, False).to(tl.float32)
+            values = fp8.decode(tl.load(source + tile * 128 + wide, inside, 0), False, True).to(tl.float32)
             scale = tl.load((source + 512).to(tl.pointer_type(tl.float32)) + tile, inside, 0.0)
             tl.store(target + tile * 128 + wide, values * scale, inside)
         rotary = tl.load((source + 528).to(tl.pointer_type(tl.bfloat16)) + narrow, inside)

@@ -120,7 +120,7 @@ def stage(
         memory = nope.new_empty((copied, whole), dtype=dtype)
     listed, (counts, lengths) = new((count, width)), (new(count), new(count)) if compact else (None, None)
     parts = 1 if compact else blocks(width, _PICKS)
-    _stage[(count * parts + blocks(copied, _HEADS.value),)](
+    _stage[(count * parts + blocks(copied, stored) * blocks(stored, _HEADS.value),)](
         *(nope, *nope.stride()[:2], rope, *rope.stride()[:2], real_heads),
         *(memory if dtype == nope.dtype else memory.view(torch.uint8), stored, copied),
         *(picks, picks.stride(0), picks.shape[1], listed, width, counts, lengths, parts),
@@ -186,7 +186,7 @@ def _stage(
     BLOCK: tl.constexpr,
     FNUZ: tl.constexpr,
 ) -> None:
-    """The first programs each take a share of one token's picks, and the others some query heads."""
+    """The first programs each take a share of one token's picks, and the others _HEADS of its query."""
     program, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     if program < count * parts:
         local, found = (program // parts).to(tl.int64), 0
@@ -213,18 +213,21 @@ def _stage(
             for start in range(program * BLOCK, zeroed_size, count * parts * BLOCK):
                 tl.store(zeroed + start + lanes, 0, start + lanes < zeroed_size)
     else:
-        index = (program - count * parts) * _HEADS + tl.arange(0, _HEADS)[:, None]
-        token, head = (index // stored_heads).to(tl.int64), (index % stored_heads).to(tl.int64)
-        real, target = (token < count) & (head < real_heads), q_out + index.to(tl.int64) * (_NOPE + _ROPE)
+        shares = tl.cdiv(stored_heads, _HEADS)
+        token = ((program - count * parts) // shares).to(tl.int64)
+        head = ((program - count * parts) % shares * _HEADS + tl.arange(0, _HEADS)[:, None]).to(tl.int64)
+        index = token * stored_heads + head
+        real, kept = (token < count) & (head < real_heads), (head < stored_heads) & (index < q_rows)
+        target = q_out + index * (_NOPE + _ROPE)
         # A library's rounding can depend on the heads beside a token's, so a padding token's junk must not be there.
-        live = visibility.seen_length(facts, first + token, real) > 0
+        live = visibility.seen_length(facts, first + token, token < count) > 0
         wide, narrow = tl.arange(0, _NOPE)[None, :], tl.arange(0, _ROPE)[None, :]
         latent = tl.where(live, tl.load(nope + token * nope_token + head * nope_head + wide, real, 0.0), 0.0)
         rotary = tl.where(live, tl.load(rope + token * rope_token + head * rope_head + narrow, real, 0.0), 0.0)
         if q_out.dtype.element_ty == tl.uint8:
             latent, rotary = fp8.encode(latent.to(tl.float32), FNUZ), fp8.encode(rotary.to(tl.float32), FNUZ)
-        tl.store(target + wide, latent, index < q_rows)
-        tl.store(target + _NOPE + narrow, rotary, index < q_rows)
+        tl.store(target + wide, latent, kept)
+        tl.store(target + _NOPE + narrow, rotary, kept)
 
 
 @launchable("results", "out", "out_token", "out_head")

@@ -28,9 +28,10 @@ DIM, LEAST_HEADS, MOST_HEADS = 128, 32, 64
 SPLIT = 256  # libraries write whole blocks of this many scores
 MOST_SCORES = 1 << 28  # in one call, since some have 32-bit offsets into them
 _LONG_REQUEST = 16  # tokens, from which it pays to group them even though some groups will span two requests
-_PROGRAMS_PER_UNIT = 4
-_DIM, _QUERY_ROWS, _ENTRIES = tl.constexpr(DIM), tl.constexpr(16), tl.constexpr(4096)
-_KEYS, _FLAGS, _NO_TOKEN = tl.constexpr(64), tl.constexpr(2048), tl.constexpr(1 << 30)
+_PROGRAMS_PER_UNIT = 3  # as many as its registers hold at once, since most launches of `_mend` have nothing to do
+_PAGE_ENTRIES, _SLOT_ENTRIES = 128, 2048  # of a table, in one step of a program
+_DIM, _QUERY_ROWS = tl.constexpr(DIM), tl.constexpr(16)
+_KEYS, _FLAGS = tl.constexpr(64), tl.constexpr(1024)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +89,8 @@ class PagedScorer:
 
     def _stage(self, call: ScoreCall, rows: slice, heads: int, size: int, width: int) -> tuple[Tensor, ...]:
         tokens, layout, count = call.tokens, call.cache.layout, rows.stop - rows.start
-        groups, columns = blocks(count, size), max(_ENTRIES.value // layout.page_size, 16)
+        groups = blocks(count, size)
+        columns = _SLOT_ENTRIES // layout.page_size if tokens.limits.page_size == 1 else _PAGE_ENTRIES
         parts = max(
             1, min(blocks(width // layout.page_size, columns), _PROGRAMS_PER_UNIT * self.target.units // groups)
         )
@@ -222,7 +224,7 @@ def _stage(
             tl.store(pages + column, tl.maximum(slot, 0) // PAGE, column < listed)
         local = group * SIZE + lane
         tl.store(lengths_out + local, lengths, (lane < SIZE) & (part == 0))
-        flagged = scored & (stray | (tl.max(flaws) > 0))
+        flagged = scored & tl.where(stray, part == 0, tl.max(flaws) > 0)
         tl.store(flags_out + local * parts + part, flagged.to(tl.int8), (lane < SIZE) & (first + local < stop))
     else:
         index = (tl.program_id(0) - listers).to(tl.int64) * _QUERY_ROWS + tl.arange(0, _QUERY_ROWS)
@@ -265,32 +267,28 @@ def _mend(
             tl.store(scores + own * scores_stride + node, float("-inf"), hidden)
     for start in range(0, count * parts, _FLAGS):
         entry = start + tl.arange(0, _FLAGS)
-        flagged = tl.where(tl.load(flags + entry, entry < count * parts, 0) != 0, entry, _NO_TOKEN)
-        found = tl.min(flagged)
-        while found < _NO_TOKEN:
-            local = found // parts
+        flagged, done = tl.load(flags + entry, entry < count * parts, 0) != 0, -1
+        for _ in range(tl.sum(flagged.to(tl.int32))):  # several parts may have flagged one token
+            local = tl.min(tl.where(flagged & (entry >= (done + 1) * parts), entry, count * parts)) // parts
+            done, given = local, local < count
             token, head, dims = first + local, local * HEADS + tl.arange(0, HEADS), tl.arange(0, _DIM)
-            length, row = visibility.scored_length(facts, token, True, topk), tl.load(facts.rows + token)
-            query = fp8.decode(tl.load(codes + head[None, :] * _DIM + dims[:, None]), FNUZ, False)
-            weight = tl.load(weights + head)
+            length, row = visibility.scored_length(facts, token, given, topk), tl.load(facts.rows + token, given, 0)
+            query = fp8.decode(tl.load(codes + head[None, :] * _DIM + dims[:, None], given, 0), FNUZ, True)
+            weight, branch = tl.load(weights + head, given, 0.0), visibility.branch_of(facts, token, given)
             # Short contexts start at different programs.
             for block in range((program + local * 61) % programs * _KEYS, length, programs * _KEYS):
                 position = block + tl.arange(0, _KEYS)
                 wanted = position < length
                 if facts.TREES:
-                    ancestors = tl.load(facts.ancestors + token)
-                    wanted &= visibility.on_branch(position, tl.load(facts.prefixes + token), ancestors)
+                    wanted &= visibility.on_branch(position, branch[0], branch[1])
                 slot = visibility.locate(facts, row, position, wanted)
                 visibility.raise_fault(facts.faults, visibility.SLOT_FAULT, wanted & (slot < 0), row)
                 keys, scales = read_keys(index, page_stride, tl.maximum(slot, 0), PAGE, SHUFFLED)
-                products = tl.dot(fp8.decode(keys, FNUZ, False), query)
-                sums = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1) * scales
-                tl.store(
-                    scores + local * scores_stride + position,
-                    tl.where(slot < 0, float("-inf"), sums),
-                    position < length,
+                products = tl.dot(fp8.decode(keys, FNUZ, True), query)
+                sums = tl.where(
+                    slot < 0, float("-inf"), tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1) * scales
                 )
-            found = tl.min(tl.where(entry >= (local + 1) * parts, flagged, _NO_TOKEN))
+                tl.store(scores + local * scores_stride + position, sums, position < length)
 
 
 @triton.jit

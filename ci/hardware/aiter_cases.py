@@ -15,6 +15,7 @@ for _name, _changes, _step in (
     ("verify", {}, STEPS["verify"]),
     ("mixed-64-heads", {"index_heads": 64}, STEPS["mixed"]),
     ("tree", {}, STEPS["tree"]),
+    ("slot-table", {"slot_table": True}, BRIEF),
     ("page-size-1", {"index": "fp8", "page_size": 1}, BRIEF),
     ("page-size-16", {"page_size": 16}, BRIEF),
     ("page-size-256-with-stride", {"page_size": 256, "page_gap": 272}, BRIEF),

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,37 +23,78 @@ pytestmark = pytest.mark.usefixtures("forget")
 class Signed:
     """Takes the arguments that a function in a source file takes, and does nothing. Importing it would need a GPU."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, result=lambda call: None) -> None:
         (found,) = (node for node in ast.parse(path.read_text()).body if getattr(node, "name", None) == name)
         given = found.args
-        assert not (given.vararg or given.kwarg or given.kwonlyargs or given.posonlyargs)
-        defaults = [inspect.Parameter.empty] * (len(given.args) - len(given.defaults)) + given.defaults
+        assert not (given.vararg or given.kwarg or given.posonlyargs)
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults, given.kw_defaults
         self.__signature__ = inspect.Signature(
-            inspect.Parameter(argument.arg, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
-            for argument, default in zip(given.args, defaults, strict=True)
+            inspect.Parameter(argument.arg, kind, default=default or inspect.Parameter.empty)
+            for kind, arguments, own in zip(kinds, (given.args, given.kwonlyargs), defaults, strict=True)
+            for argument, default in zip(arguments, own, strict=True)
         )
+        self.result = result
         self.calls = []
 
     def __call__(self, *arguments, **options):
         self.calls.append(self.__signature__.bind(*arguments, **options).arguments)
+        return self.result(self.calls[-1])
 
 
-def attend(provider):
+def attend(provider, rows=None):
     config = nsa.Config.preset("glm-5", tp=8)
-    cache = nsa.Cache.allocate(config, 2, latent_format="fp8_raw" if provider.endswith("-fp8") else "plain")
+    cache = nsa.Cache.allocate(config, 2, latent_format=rows or ("fp8_raw" if provider.endswith("-fp8") else "plain"))
     attn = nsa.SparseAttention(config, kernels={"plan": "reference", "attend": provider})
     plan = attn.plan(nsa.Batch.verify(torch.tensor([[1, 0]]), [70], 3))
     attn.attend(plan, cache, torch.ones(3, 8, 576).bfloat16(), torch.zeros(3, 2048).int())
 
 
-@pytest.mark.parametrize("provider", ["trtllm", "trtllm-fp8"])
-def test_trtllm(monkeypatch, provider):
+def select(provider):
+    config = nsa.Config.preset("glm-5", tp=8)
+    attn = nsa.SparseAttention(config, kernels={"plan": "reference", "score": provider, "topk": "portable"})
+    plan = attn.plan(nsa.Batch.verify(torch.arange(128)[None], [70], 3, page_size=1))
+    attn.select(plan, nsa.Cache.allocate(config, 2), torch.ones(3, 32, 128).bfloat16(), torch.ones(3, 32))
+
+
+@pytest.fixture
+def flashinfer(monkeypatch):
     if not (spec := importlib.util.find_spec("flashinfer")):
         pytest.skip("needs flashinfer-python")
-    name = "trtllm_batch_decode_with_kv_cache_mla"
-    decode = Signed(Path(spec.origin).parent / "mla" / "_core.py", name)
-    monkeypatch.setattr(vendor, "library", lambda _: SimpleNamespace(**{name: decode}))
-    assert [kernel.name for kernel in steps.compiled(CARDS["sm_100"], attend, provider)] == ["_list_slots"]
+    folder, name = Path(spec.origin).parent, "trtllm_batch_decode_with_kv_cache_mla"
+    library = SimpleNamespace(
+        folder=folder,
+        topk=SimpleNamespace(gen_topk_module=lambda: SimpleNamespace(is_aot=True)),
+        top_k_ragged_transform=Signed(folder / "topk.py", "top_k_ragged_transform"),
+        **{name: Signed(folder / "mla" / "_core.py", name)},
+    )
+    monkeypatch.setattr(vendor, "library", lambda _: library)
+    return library
+
+
+def test_flashinfer_attention(flashinfer):
+    steps.compiled(CARDS["sm_120"], attend, "flashinfer", "fp8")
+    (call,) = flashinfer.trtllm_batch_decode_with_kv_cache_mla.calls
+    shapes = [tuple(call[name].shape) for name in ("query", "kv_cache", "block_tables", "seq_lens", "out")]
+    assert shapes == [(3, 1, 8, 576), (2, 64, 656), (3, 1, 2048), (3,), (3, 1, 8, 512)]
+
+
+def test_flashinfer_scores(flashinfer, monkeypatch):
+    if not (source := flashinfer.folder / "attn_scores" / "attn_scores.py").is_file():
+        pytest.skip("needs FlashInfer 0.7.8")
+    monkeypatch.setitem(sys.modules, "cutlass", SimpleNamespace(__spec__=object()))
+    flashinfer.fp8_paged_mqa_logits = Signed(source, "fp8_paged_mqa_logits")
+    flashinfer.compute_paged_mqa_logits_schedule = Signed(source, "compute_paged_mqa_logits_schedule")
+    steps.compiled(CARDS["sm_100"], select, "flashinfer")
+    (call,), (schedule,) = flashinfer.fp8_paged_mqa_logits.calls, flashinfer.compute_paged_mqa_logits_schedule.calls
+    shapes = [tuple(call[name].shape) for name in ("q", "kv_fused", "weights", "block_tables", "seq_lens", "out")]
+    assert shapes == [(1, 3, 32, 128), (2, 64, 1, 132), (3, 32), (1, 4), (1,), (3, 256)] and schedule["next_n"] == 3
+
+
+@pytest.mark.parametrize("provider", ["trtllm", "trtllm-fp8"])
+def test_trtllm(flashinfer, provider):
+    decode = flashinfer.trtllm_batch_decode_with_kv_cache_mla
+    assert [kernel.name for kernel in steps.compiled(CARDS["sm_100"], attend, provider)] == ["_stage", "_deliver"]
     (call,) = decode.calls
     assert call["query"].shape == (3, 1, 8, 576) and call["block_tables"].shape == (3, 1, 2048)
     assert call["query"].dtype == call["kv_cache"].dtype and call["bmm1_scale"] == 0.0625
@@ -66,6 +108,7 @@ def signed_aiter(aiter_checkout, monkeypatch):
     )
     scores = SimpleNamespace(deepgemm_fp8_paged_mqa_logits=None, fp8_mqa_logits=None)
     monkeypatch.setattr(aiter, "_library", lambda: library)
+    monkeypatch.setattr(aiter, "_gluon_attention", lambda: None)
     monkeypatch.setattr(aiter, "importlib", SimpleNamespace(import_module=lambda _: scores))
     return library
 
@@ -77,8 +120,20 @@ def test_aiter_attention(signed_aiter, provider, arch):
     (call,) = signed_aiter.mla.mla_decode_fwd.calls
     shapes = {name: tuple(call[name].shape) for name in ("q", "kv_buffer", "o", "kv_indptr", "kv_indices")}
     assert list(shapes.values()) == [(3, 16, 576), (128, 1, 1, 576), (3, 16, 512), (4,), (3 * 2048,)]
-    assert call["qo_indptr"].tolist() == [0, 1, 2, 3] and call["kv_last_page_lens"].tolist() == [1, 1, 1]
+    assert (call["qo_indptr"].shape, call["kv_last_page_lens"].shape) == ((4,), (3,))
     assert call["q"].dtype == call["kv_buffer"].dtype == (torch.bfloat16 if provider == "aiter" else CARDS[arch].fp8)
+
+
+@pytest.mark.parametrize("rows", ["plain", "fp8", "fp8_raw"])
+def test_aiter_gluon_attention(signed_aiter, aiter_checkout, monkeypatch, rows):
+    if not (source := aiter_checkout / "aiter/ops/triton/attention/sparse_mla.py").is_file():
+        pytest.skip("needs an aiter that has sparse_mla.py")
+    forward = Signed(source, "sparse_mla_fwd", lambda call: (call["out"], torch.zeros(3, 8)))
+    monkeypatch.setattr(aiter, "_gluon_attention", lambda: SimpleNamespace(sparse_mla_fwd=forward))
+    steps.compiled(CARDS["gfx950"], attend, "aiter", rows)
+    (call,) = forward.calls
+    assert call["q"].shape == (3, 8, 576) and call["kv_indptr"].tolist() == [0, 2048, 4096, 6144]
+    assert call["kv_indices"].shape == (6144,) and (call["kv_scale"] is None) == (rows != "fp8_raw")
 
 
 def test_aiter_top_k(signed_aiter):

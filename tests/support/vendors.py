@@ -188,8 +188,10 @@ def trtllm_batch_decode_with_kv_cache_mla(
         assert tokens > 64 or len(workspace_buffer) >= tokens * heads * 32 * (2 * 512 + 4)
         for token, length in enumerate(seq_lens.tolist()):
             rows = _widened(_pick(kv_cache, block_tables[token, 0, :length]))
-            assert kv_scale_format == "arbitrary_fp32" or torch.equal(rows, rows.bfloat16().float())
-            out[token, 0] = attend_rows(query[token, 0].float(), rows, bmm1_scale)
+            assert kv_scale_format == "arbitrary_fp32" or rows.allclose(rows.bfloat16().float(), 0, 0, True)
+            # It rounds the latent part to fp8, under scales that are powers of two, and leaves the rotary part.
+            q = torch.cat([query[token, 0, :, :512].to(FP8).float(), query[token, 0, :, 512:].float()], 1)
+            out[token, 0] = attend_rows(q, rows, bmm1_scale)
         return
     assert backend == "trtllm-gen" and one == 1 and (kv_lora_rank, qk_rope_head_dim) == (512, 64)
     assert not 64 < heads < 128 and kv_cache.shape[-2] in (32, 64) and query.is_contiguous() and out.is_contiguous()
