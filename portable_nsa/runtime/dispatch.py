@@ -74,9 +74,10 @@ def set_up(choices: tuple[str, ...], target: Target, config: Config) -> None:
         for provider in _candidates(operation, choice, problem):
             if covered and provider.name not in fastest:
                 continue
+            if isinstance(kernel := _kernel(provider, operation, choice, problem), str):
+                continue
             # Top-k's whole problem is known already, and a library that would never serve can take minutes to build.
-            kernel = (_offer if operation == "topk" else _kernel)(provider, operation, choice, problem)
-            if not isinstance(kernel, str):
+            if operation != "topk" or choice == provider.name or kernel.preferred(problem):
                 covered |= not _unproven(provider, operation, target, config) and provider.general
 
 

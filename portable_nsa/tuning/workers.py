@@ -39,8 +39,8 @@ class Workers:
 
     def run(self, tasks: Iterable[Task], jobs: int) -> Iterator[tuple[int, Any]]:
         """Each task's number, and its result or a `Failure`, as they end."""
-        while len(self._idle) > jobs:
-            self._idle.pop().stop()
+        _stop(self._idle[jobs:])
+        del self._idle[jobs:]
         for number, task in enumerate(tasks):
             if len(self._busy) == jobs:
                 yield self._next()
@@ -51,8 +51,7 @@ class Workers:
             yield self._next()
 
     def close(self) -> None:
-        for worker in (*self._idle, *(worker for worker, _, _ in self._busy.values())):
-            worker.stop()
+        _stop([*self._idle, *(worker for worker, _, _ in self._busy.values())])
 
     def _next(self) -> tuple[int, Any]:
         oldest, (_, _, deadline) = next(iter(self._busy.items()))
@@ -74,16 +73,24 @@ class Workers:
 class _Worker:
     def __init__(self, context: Any, device: torch.device) -> None:
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, device, dict(os.environ)))
-        self._process.start()
+        self.process = context.Process(target=_serve, args=(theirs, device, dict(os.environ)))
+        self.process.start()
         theirs.close()
 
     def stop(self) -> int | None:
-        self._process.kill()
-        self._process.join()
+        self.process.kill()
+        self.process.join()
         self.pipe.close()
-        status: int | None = self._process.exitcode
+        status: int | None = self.process.exitcode
         return status
+
+
+def _stop(workers: list[_Worker]) -> None:
+    """All at once, since each takes a while to release the GPU."""
+    for worker in workers:
+        worker.process.kill()
+    for worker in workers:
+        worker.stop()
 
 
 def _serve(pipe: connection.Connection, device: torch.device, environment: dict[str, str]) -> None:
