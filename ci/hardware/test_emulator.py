@@ -13,6 +13,7 @@ from portable_nsa.devices import target
 from portable_nsa.reference.compare import Mismatch
 
 from . import emulator
+from .cards import CARDS
 from .emulator import machine
 
 
@@ -50,6 +51,47 @@ def test_workgroups_that_branch_apart_keep_their_own_results(emulated):
     out = torch.zeros(40, dtype=torch.int64)
     collatz_steps[(40,)](torch.tensor([1, 2, 3, 6, 27] * 8), out)
     assert out.tolist() == [0, 1, 7, 8, 111] * 8
+
+
+def test_a_product_s_counts_are_those_of_its_arithmetic(emulated):
+    left, right, out = *torch.ones(2, 128, 128).half(), torch.empty(128, 128)
+    product[(3,)](left, right, out, 128, matrix_instr_nonkdim=16, num_warps=4)
+    counts, depth = emulator.count(CARDS["gfx950"], *emulated[0]), {"gfx950": 32, "gfx942": 16}[target.CPU.arch]
+    assert counts.instructions["matrix"] == 3 * 128**3 / (16 * 16 * depth) == counts.unit_cycles["matrix"] / 16
+    assert counts.unit_cycles["lds"] >= 3 * 4 * 2 * (left.nbytes + right.nbytes) / 256
+    # Beyond the matrices, each wave reads only its arguments.
+    assert 0 <= counts.bytes - 3 * (left.nbytes + right.nbytes + out.nbytes) <= 3 * 4 * 64
+    # Twelve waves on a whole card take as long as one, and on one compute unit as long as three.
+    assert counts.cycles == sum(counts.unit_cycles.values()) / 12 and counts.occupancy == 1
+    assert emulator.count(CARDS["gfx950"]._replace(units=1), *emulated[0]).cycles == 3 * counts.cycles
+
+
+def test_counts_follow_each_workgroup_s_branches_and_a_sample_is_scaled(emulated):
+    def scalar_instructions(starts, sample=None):
+        collatz_steps[(len(starts),)](torch.tensor(starts), torch.zeros(len(starts), dtype=torch.int64))
+        return emulator.count(CARDS["gfx950"], *emulated[-1], sample).instructions["scalar"]
+
+    one, two, three = (scalar_instructions([start]) for start in (2, 4, 8))
+    assert three - two == two - one > 0
+    assert scalar_instructions([2, 8] * 20) == 20 * (one + three) == scalar_instructions([2] * 20 + [8] * 20, sample=2)
+
+
+@triton.jit
+def narrow(values, out, SIZE: tl.constexpr):
+    lanes = tl.arange(0, SIZE)
+    tl.store(out + lanes, tl.load(values + lanes).to(tl.float8e4nv))
+
+
+def test_narrowing_to_fp8_rounds_to_even_and_saturates(emulated):
+    if target.CPU.arch != "gfx950":
+        pytest.skip("only gfx950 has the instruction")
+    values, out = (
+        torch.linspace(-10, 10, 1024).exp2() * (-1) ** torch.arange(1024),
+        torch.empty(1024).to(target.CPU.fp8),
+    )
+    narrow[(1,)](values, out, 1024)
+    assert "v_cvt_scalef32_pk_fp8_f32" in emulated[0][0].asm["amdgcn"]
+    assert torch.equal(out.float(), values.clamp(-448, 448).to(out.dtype).float())
 
 
 def test_a_loop_that_never_ends_raises(emulated, monkeypatch):

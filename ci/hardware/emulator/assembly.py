@@ -62,7 +62,7 @@ def parse(assembly: str) -> Program:
 
 
 def parse_instruction(text: str) -> Instruction:
-    opcode, *words = text.replace(", ", " ").split()
+    opcode, *words = re.sub(r"hwreg\(.*\)", lambda field: field[0].replace(" ", ""), text).replace(", ", " ").split()
     operands, modifiers = [], {}
     for word in words:
         if word in _FLAGS:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from triton.compiler import CompiledKernel
 
 from . import lanes, packed, scalar, transfers, vector  # noqa: F401 - they fill the table
 from .assembly import EXEC, VCC, Instruction, Operand, Program, parse
+from .costs import Meter, tally
 from .faults import Hang, MemoryFault, UnknownInstruction
 from .memory import GlobalMemory, Private
 from .table import DEFINITIONS
-from .wave import LANE, LANES, U32, U64, Wave
+from .wave import LANE, LANES, U64, Wave
 
 MOST_BLOCKS = 200_000  # that one wave may execute
 _GROUPS_AT_ONCE = 32
@@ -38,24 +40,41 @@ class _Block(NamedTuple):
     body: list[Instruction]
     ending: Instruction | None  # a branch, a barrier or the program's end
     stop: int
+    tally: np.ndarray
 
 
 def launch(kernel: CompiledKernel, grid: Sequence[int], arguments: Sequence[Any], assembly: str | None = None) -> None:
     """`arguments` are the kernel's own, constants included. `assembly` replaces its code."""
+    run(kernel, grid, arguments, range(math.prod(grid)), assembly)
+
+
+def run(
+    kernel: CompiledKernel,
+    grid: Sequence[int],
+    arguments: Sequence[Any],
+    workgroups: Sequence[int],
+    assembly: str | None = None,
+    metered: bool = False,
+) -> list[Meter]:
+    """Runs those workgroups, numbered with x changing fastest. If `metered`, returns each `Wave`'s meter."""
     program, blocks = _load(assembly or kernel.asm["amdgcn"])
-    memory, metadata = GlobalMemory(), kernel.metadata
+    memory, metadata, meters = GlobalMemory(), kernel.metadata, []
     segment = memory.map("the arguments", _argument_segment(kernel, program, grid, arguments, memory))
-    workgroups = (ids[::-1] for ids in itertools.product(*map(range, reversed(grid))))
     with np.errstate(all="ignore"):
-        while ids := list(itertools.islice(workgroups, _GROUPS_AT_ONCE)):
+        for first in range(0, len(workgroups), _GROUPS_AT_ONCE):
+            ids = np.stack(np.unravel_index(workgroups[first : first + _GROUPS_AT_ONCE], grid, order="F"), 1)
             lds, turns = Private("LDS", len(ids), metadata.shared), []
             for number in range(metadata.num_warps):
                 scratch = program.directives["private_segment_fixed_size"]
                 wave = Wave(metadata.target.arch, len(ids), memory, lds, scratch)
-                _start(wave, program, segment, np.array(ids, U32), number)
+                if metered:
+                    wave.meter = Meter(len(ids))
+                    meters.append(wave.meter)
+                _start(wave, program, segment, ids, number)
                 turns.append(_turns(wave, program, blocks, kernel.name))
             for _ in itertools.zip_longest(*turns):
                 pass
+    return meters
 
 
 @functools.lru_cache(maxsize=64)
@@ -74,7 +93,7 @@ def _load(assembly: str) -> tuple[Program, dict[int, _Block]]:
     blocks = {}
     for start, stop in itertools.pairwise(sorted({0, *program.labels.values(), *after_control, len(code)})):
         ending = code[stop - 1] if code[stop - 1].opcode in _CONTROL else None
-        blocks[start] = _Block(code[start : stop - (ending is not None)], ending, stop)
+        blocks[start] = _Block(code[start : stop - (ending is not None)], ending, stop, tally(code[start:stop]))
     return program, blocks
 
 
@@ -102,7 +121,8 @@ def _flattened(signature: Iterable[tuple[str, Any]], arguments: Sequence[Any]) -
     """A tuple's members are arguments of their own."""
     for (name, kind), value in zip(signature, arguments, strict=False):
         if isinstance(kind, tuple):
-            yield from _flattened(zip(value._fields, kind, strict=True), value)
+            names = getattr(value, "_fields", [name] * len(kind))
+            yield from _flattened(zip(names, kind, strict=True), value)
         else:
             yield name, kind, value
 
@@ -128,6 +148,8 @@ def _turns(wave: Wave, program: Program, blocks: dict[int, _Block], name: str) -
         place = places[ready].min()
         running, block = ready & (places == place), blocks[place]
         wave.run_only(running)
+        if wave.meter:
+            wave.meter.tallies[running] += block.tally
         for step in block.body:
             try:
                 DEFINITIONS[step.opcode].execute(wave, step)

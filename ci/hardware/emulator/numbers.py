@@ -87,6 +87,13 @@ def to_bf16_bits(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
+def to_e4m3_bits(values: np.ndarray, saturates: bool) -> np.ndarray:
+    """What does not fit becomes NaN, or if it is finite and `saturates`, the largest value."""
+    too_large = np.isinf(values) if saturates else abs(values) > 464
+    fitted = np.where(too_large, np.nan, values.clip(-448, 448)).astype(F32)
+    return torch.from_numpy(fitted).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
 def from_bf16_bits(bits: np.ndarray) -> np.ndarray:
     return (bits.astype(U32) << 16).view(F32)
 

@@ -38,6 +38,8 @@ def read_field(wave: Wave, operand: Operand, field: str, dtype: np.dtype) -> np.
 
 def deliver(wave: Wave, step: Instruction, result: np.ndarray, keeps_other_half: bool = False) -> None:
     target, modifiers, where = step.operands[0], step.modifiers, wave.active
+    if wave.saturates and "_f16" in step.opcode:
+        raise UnknownInstruction("fp16 that saturates")
     if "row_mask" in modifiers:
         origins, exists = _origins(step)
         enabled = modifiers["row_mask"] >> (LANE >> 4) & modifiers["bank_mask"] >> (LANE >> 2 & 3) & 1 != 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from . import numbers
 from .assembly import EXEC, Instruction
+from .faults import UnknownInstruction
 from .table import COMPARISONS, instruction
 from .wave import I16, I32, TYPES, U16, U32, U64, Wave
 
@@ -78,6 +79,14 @@ _define("pack_ll_b32", "b16", numbers.pair)
 def _pack_high(wave: Wave, step: Instruction) -> None:
     low, high = map(wave.read, step.operands[1:])
     wave.write(step.operands[0], (low >> 16 if "_hh_" in step.opcode else low & 0xFFFF) | high & 0xFFFF0000)
+
+
+@instruction("s_setreg_imm32_b32")
+def _set_mode(wave: Wave, step: Instruction) -> None:
+    field, value = step.operands
+    if field.value != "hwreg(HW_REG_MODE,23,1)":
+        raise UnknownInstruction("this field")
+    wave.saturates = bool(value.value)
 
 
 @instruction("s_sext_i32_i8")

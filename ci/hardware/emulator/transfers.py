@@ -60,6 +60,8 @@ def _access(wave: Wave, step: Instruction, address: list[Operand], size: int) ->
         addresses = (term(descriptor.part(0, 2)) & (1 << 48) - 1) + term(address[2]) + offsets
     else:
         addresses = term(address[0]) + term(address[1]) + offset
+    if wave.meter:  # each lane has a scratch of its own
+        wave.meter.note_access(lanes, LANE if space == "scratch" else addresses, size)
     if space == "scratch" and lanes.any():
         return Access(wave.scratch, lanes, wave.scratch.locate(np.flatnonzero(lanes), addresses[lanes], size))
     return Access(wave.memory, lanes, addresses[lanes])
@@ -138,6 +140,8 @@ def _atomic(wave: Wave, step: Instruction) -> None:
 def _load_scalars(wave: Wave, step: Instruction) -> None:
     target, base, offset = step.operands
     addresses = wave.read(base, I64) + wave.read(offset) + step.modifiers.get("offset", 0) & ~3
+    if wave.meter:
+        wave.meter.note_access(wave.running, addresses, 4 * target.count)
     data = _fetch(Access(wave.memory, wave.running, addresses[wave.running]), 4 * target.count)
     np.copyto(wave.registers(target), data.view(U32).transpose(2, 0, 1), where=wave.running)
 

@@ -152,6 +152,13 @@ def _from_scaled_fp8(wave: Wave, step: Instruction) -> None:
     wave.write(step.operands[0], pair(*values))
 
 
+@instruction("v_cvt_scalef32_pk_fp8_f32", modifiers=["op_sel"])
+def _to_scaled_fp8(wave: Wave, step: Instruction) -> None:
+    low, high, scale = operands.sources(wave, step, step.operands[1:], [F32, F32, U32])
+    codes = (numbers.to_e4m3_bits(value / (scale & 0x7F800000).view(F32), wave.saturates) for value in (low, high))
+    operands.deliver(wave, step, next(codes).astype(U16) | next(codes).astype(U16) << 8, keeps_other_half=True)
+
+
 @instruction("v_fmac_f32", "v_fmac_f64")
 def _accumulate(wave: Wave, step: Instruction) -> None:
     total, left, right = (wave.read(operand, TYPES[step.opcode[-3:]]) for operand in step.operands)

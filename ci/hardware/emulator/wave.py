@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 from .assembly import EXEC, Operand
+from .costs import Meter
 from .faults import UnknownInstruction
 from .memory import GlobalMemory, Private
 
@@ -24,9 +25,11 @@ class Wave:
     def __init__(self, arch: str, groups: int, memory: GlobalMemory, lds: Private, scratch_bytes: int) -> None:
         self.arch, self.memory, self.lds = arch, memory, lds
         self.scratch = Private("scratch", groups * LANES, scratch_bytes)
+        self.meter: Meter | None = None
         self.scalars = np.full((128, groups, 1), _POISON, U32)
         self.vectors = np.full((512, groups, LANES), _POISON, U32)
         self.scc = np.zeros((groups, 1), bool)
+        self.saturates = False  # the mode in which a narrowed value overflows to the largest finite one
         self.scalars[EXEC.value :] = 0xFFFFFFFF
         self.run_only(np.ones(groups, bool))
 
