@@ -3,7 +3,7 @@
 from .attention import SparseAttention, topk
 from .batch import Batch, table_width
 from .cache import Cache
-from .config import Config
+from .config import Config, Layer
 from .errors import CapacityError, InputError, UnsupportedError
 from .plan import Plan
 from .speculation import Accepted, accept
@@ -17,6 +17,7 @@ __all__ = [
     "CapacityError",
     "Config",
     "InputError",
+    "Layer",
     "Plan",
     "SparseAttention",
     "UnsupportedError",

@@ -17,7 +17,8 @@ from .errors import CapacityError, InputError, UnsupportedError
 from .inputs import arguments, handles
 from .ops import CommitCall, Problem, TopkCall
 from .plan import Plan
-from .runtime import dispatch, operators, sharing
+from .runtime import dispatch, extended, extended_operators, operators, sharing
+from .runtime.extended import Window
 from .runtime.prepared import Attend, PreparedCalls, Select, Store, WholeLayer
 from .runtime.validation import Layer, Rows, Setting
 
@@ -52,9 +53,11 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         card = target.of(self.device)
         units = card.units - arguments.integer("reserved_units", reserved_units, 0, card.units - 1)
         problem = Problem(card._replace(units=units), config, batch_invariant=batch_invariant)
-        self._setting = Setting(config, self.device, problem, dispatch.normalise(kernels))
+        choices = extended.with_own_scorer(dispatch.normalise(kernels), config, self.device)
+        self._setting = Setting(config, self.device, problem, choices)
         self._workspace_bytes = arguments.integer("workspace_bytes", workspace_bytes, 1)
-        self._calls = PreparedCalls(self._setting)
+        self._extended = bool(config._extensions())
+        self._calls = (extended.Calls if self._extended else PreparedCalls)(self._setting)
         self._take_handle()
         with current(self.device):
             self._faults = FaultRecord(self.device)
@@ -74,6 +77,19 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         setting = self._setting
         return Plan(batch, setting.problem, setting.choose, requests, tokens, self._workspace_bytes, self._faults)
 
+    def pool_state(self, rows: int, width: int, *, num_draft_tokens: int = 1) -> Tensor:
+        """An empty state for one `pool` of one layer, with a table of `rows` rows and `values` of this `width`."""
+        return extended.pool_state(self._setting, rows, width, num_draft_tokens)
+
+    def pool(self, plan: Plan, state: Tensor, values: Tensor, gates: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[T, D]: for each token that finishes a group, `sum_i softmax_i(gates + bias) * values`, and 0 for the others.
+
+        `values` and `gates` are [T, D], or with overlap [T, 2D]. `bias` has such a row for each place in a group.
+        """
+        if is_compiling():
+            return extended_operators.pool(self, plan, state, values, gates, bias)
+        return extended.run(self._setting, extended.Pool, plan, state, values, gates, bias)
+
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
         if is_compiling():
@@ -89,11 +105,21 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         *,
         out: Tensor | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
+        within: Tensor | None = None,
+        blocks_out: Tensor | None = None,
     ) -> Tensor:
-        """int32 [T, topk]: each token's best positions in its request, valid ones first, then -1.
+        """int32 [T, max_picks]: each token's best positions in its request, valid ones first, then -1.
 
         The ranks of `group`, which hold the same inputs, each select for a share of the tokens, and all get every pick.
+        One layer writes its candidate blocks to `blocks_out` (int32 [T, blocks]), and later ones select `within` them.
         """
+        if self._extended or within is not None or blocks_out is not None:
+            if group is not None:
+                raise UnsupportedError("group: ranks share only a selection without pooling, forced picks or a window")
+            given = plan, cache, index_q, index_weights, out, within, blocks_out
+            if is_compiling():
+                return extended_operators.select(self, *given)
+            return extended.run(self._setting, extended.Select, *given)
         if group is not None:
             return sharing.select(self._setting, self._calls, plan, cache, index_q, index_weights, out, group)
         if is_compiling():
@@ -106,8 +132,9 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         plan: Plan,
         cache: Cache,
         q: Rows,
-        picks: Tensor,
+        picks: Tensor | None,
         *,
+        window: Window | None = None,
         sink: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: Literal[False] = False,
@@ -119,8 +146,9 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         plan: Plan,
         cache: Cache,
         q: Rows,
-        picks: Tensor,
+        picks: Tensor | None,
         *,
+        window: Window | None = None,
         sink: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: Literal[True],
@@ -131,8 +159,9 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         plan: Plan,
         cache: Cache,
         q: Rows,
-        picks: Tensor,
+        picks: Tensor | None,
         *,
+        window: Window | None = None,
         sink: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: bool = False,
@@ -140,9 +169,15 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         """[T, H, 512]: attention of `q` ([T, H, 576], or a pair) over the picks that each token may see.
 
         `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
+        `window` is the cache of the latest tokens' own rows, where the config has both a window and other rows.
         """
+        if self._extended or window is not None:
+            given = plan, cache, q, picks, sink, out, bool(return_lse), window
+            if is_compiling():
+                return extended_operators.attend(self, *given)
+            return extended.run(self._setting, extended.Attend, *given)
         if is_compiling():
-            return operators.attend(self, plan, cache, q, picks, sink, out, bool(return_lse))
+            return operators.attend(self, plan, cache, q, picks, sink, out, bool(return_lse))  # type: ignore[arg-type]
         return self._calls.run(Attend, plan, cache, q, picks, sink, out, bool(return_lse))
 
     def __call__(
@@ -200,6 +235,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         index_k: Tensor | None,
         index_weights: Tensor | None,
         *,
+        window: Window | None = None,
         sink: Tensor | None = None,
         return_lse: bool = False,
     ) -> None:
@@ -208,10 +244,15 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         It writes to neither the plan nor the cache. `index_q` is None for a layer that reuses a selection.
         """
         shape = Layer(self._setting, plan, cache).tokens.limits
-        # All of an empty batch is padding.
-        idle = self.plan(plan._batch.split(at=0)[0], max_requests=shape.max_requests, max_tokens=shape.max_tokens)
+        idle = self._idle(plan)
         rows = Layer(self._setting, idle, cache).parts("q", q, (self.config.heads,))[2]
         picks = torch.full((rows, self.config.topk), -1, dtype=torch.int32, device=self.device)
+        if isinstance(window, tuple) and len(window) == 2 and isinstance(window[0], Plan):
+            window = self._idle(window[0], self.config.sliding), window[1]
+        while rows and (self._extended or window is not None):
+            inputs = [_first(each, rows) for each in (q, latent, index_q, index_k, index_weights)]
+            extended.warm(self, idle, cache, inputs, window, sink=sink, return_lse=return_lse)
+            rows = rows * 7 // 8
         while rows:
             if index_q is not None or index_weights is not None:
                 self.select(idle, cache, _first(index_q, rows), _first(index_weights, rows))
@@ -221,6 +262,12 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         for dtype in arguments.INTEGER_DTYPES if shape.trees else ():
             path = torch.full((1, plan._batch._drafts or 1), -1, dtype=dtype, device=self.device)
             self.commit(idle, cache, types.SimpleNamespace(path=path))
+
+    def _idle(self, plan: Plan, config: Config | None = None) -> Plan:
+        """A plan with the same limits, for an empty batch, all of which is padding."""
+        limits, problem = plan._tokens.limits, self._setting.problem._replace(config=config or self.config)
+        sizes = limits.max_requests, limits.max_tokens, self._workspace_bytes
+        return Plan(plan._batch.split(at=0)[0], problem, self._setting.choose, *sizes, self._faults)
 
     def explain(self, plan: Plan, cache: Cache) -> str:
         """Which provider serves each operation, and why each other one does not."""
@@ -232,6 +279,8 @@ class SparseAttention(arguments.Fixed, handles.Owner):
 
     def _problems(self, plan: Plan, cache: Cache) -> dict[str, Problem]:
         """The operations that this plan and cache can need, for inputs of the cache's dtype."""
+        if self._extended:
+            return extended.problems(self._setting, plan, cache)
         layer = Layer(self._setting, plan, cache)
         dtype, width = cache.layout.dtype or torch.bfloat16, self.config.topk
         problems = {"plan": plan._problem, "store": layer.problem(dtype)}

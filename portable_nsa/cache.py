@@ -30,7 +30,8 @@ class Cache(arguments.Fixed, handles.Owner):
     """One layer's latent rows and index keys, made by `allocate` or `wrap`. A slot is `page * page_size + offset`.
 
     Kernels use the views `latent_pages` and `index_pages`: [pages, page_size, width] of plain values or of bytes, or
-    for fp8 index keys [pages, bytes].
+    for fp8 index keys [pages, bytes]. Where the config groups tokens, slots still count tokens, and a page holds
+    `page_size / stride` rows and `page_size / (stride * pool)` keys.
     """
 
     _copy: ClassVar[Callable[..., None]]  # set by runtime/copies.py, since copying needs the layers above this one
@@ -54,8 +55,8 @@ class Cache(arguments.Fixed, handles.Owner):
         page_size = _check_formats(config, page_size, latent_format, index_format, hadamard)
         self.config, self.page_size, self.latent, self.index = config, page_size, latent, index
         rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
-        self.latent_pages = None if latent is None else _latent_pages(config, latent, page_size, rows)
-        self.index_pages = None if index is None else _index_pages(config, index, page_size, keys)
+        self.latent_pages = None if latent is None else _latent_pages(config, latent, page_size // config.stride, rows)
+        self.index_pages = None if index is None else _index_pages(config, index, page_size // config.ratio, keys)
         views = [view for view in (self.latent_pages, self.index_pages) if view is not None]
         if not views:
             raise InputError("latent, index: expected at least one tensor, got None for both")
@@ -102,6 +103,7 @@ class Cache(arguments.Fixed, handles.Owner):
             *map(Tensor.stride, views),
         )
         self._fills_storage = _fills_storage(latent), _fills_storage(index)
+        self._views = self._views_by_field() if config.ratio > 1 else {}
         self._take_handle()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,9 +145,16 @@ class Cache(arguments.Fixed, handles.Owner):
         device = arguments.resolve_device(device)
         fp8 = _flavour(fp8, None, None, device)
         rows, keys = LATENT_FORMATS[latent_format], INDEX_FORMATS[index_format]
-        latent = torch.zeros(pages, page_size, rows.width(config), dtype=rows.dtype(dtype, fp8), device=device)
-        page = (page_size * keys.width(config),) if keys.fp8 else (page_size, keys.width(config))
-        index = torch.zeros(pages, *page, dtype=torch.uint8 if keys.fp8 else dtype, device=device) if indexed else None
+        latent = torch.zeros(
+            pages, page_size // config.stride, rows.width(config), dtype=rows.dtype(dtype, fp8), device=device
+        )
+        count = page_size // config.ratio
+        page = (count * keys.width(config),) if keys.fp8 else (count, keys.width(config))
+        index = (
+            torch.zeros(pages, *page, dtype=torch.uint8 if keys.fp8 else dtype, device=device)
+            if indexed and config.topk
+            else None
+        )
         stored: dict[str, Any] = {"latent_format": latent_format, "index_format": index_format, "hadamard": hadamard}
         stored["power_of_two_scales"] = power_of_two_scales
         return cls(config, latent, index, page_size=page_size, fp8=fp8, dtype=dtype, **stored)
@@ -188,6 +197,10 @@ class Cache(arguments.Fixed, handles.Owner):
         src = arguments.integers("src_slots", src_slots)
         dst = arguments.integers("dst_slots", dst_slots, length=len(src))
         self._check_unmoved()
+        if self._views:
+            for view, _, *slots in self._by_group(self, src, dst):
+                view.move(*slots)
+            return
         if not len(src):
             return
         src, dst = self._device_slots("src_slots", src), self._device_slots("dst_slots", dst)
@@ -204,7 +217,46 @@ class Cache(arguments.Fixed, handles.Owner):
         Slots are treated as by `move`, but `dst_slots` must be distinct. Equal layouts keep their bytes, and on one
         GPU that is one launch, with no wait.
         """
-        Cache._copy(self, source, src_slots, dst_slots)
+        arguments.instance("source", source, Cache)
+        for rule in ("stride", "pool"):
+            if (got := getattr(source.config, rule)) != getattr(self.config, rule):
+                raise InputError(f"source: expected this cache's {rule} of {getattr(self.config, rule)}, got {got}")
+        if not self._views:
+            return Cache._copy(self, source, src_slots, dst_slots)
+        Cache._copy(self, source, [], [])  # for its checks, before any part is written
+        src = arguments.integers("src_slots", src_slots)
+        for part in self._by_group(source, src, arguments.integers("dst_slots", dst_slots, length=len(src))):
+            Cache._copy(*part)
+
+    def _by_group(self, source: "Cache", src: Tensor, dst: Tensor) -> "list[tuple[Cache, Cache, Tensor, Tensor]]":
+        """Tokens' slots as those of each view. A group's row or key goes with its last token."""
+        ratio = self.config.ratio
+        for name, slots, holder in (("src_slots", src, source), ("dst_slots", dst, self)):
+            if len(slots):
+                holder._check_slots(name, slots)
+        if src.is_cpu and dst.is_cpu and ((src >= 0) & (dst >= 0) & ((src - dst) % ratio != 0)).any():
+            raise InputError(f"dst_slots: expected each to have its source's place in a group of {ratio} tokens")
+        parts = []
+        for view, field in {view: field for field, view in self._views.items()}.items():
+            size = self.page_size // view.page_size
+            read, written = (torch.where(slots % size == size - 1, slots // size, -1) for slots in (src, dst))
+            parts.append((view, source._view(field), read, written))
+        return parts
+
+    def _view(self, field: str) -> "Cache":
+        """The cache as the kernels that use its "latent" or its "index" see it: with a slot for each row, or key."""
+        return self._views.get(field, self)
+
+    def _views_by_field(self) -> "dict[str, Cache]":
+        config, pages, views = self.config, self.num_slots // self.page_size, dict[str, Cache]()
+        tensors = {"latent": self.latent_pages, "index": self.index_pages}
+        parts = [("latent", "index")] if config.pool == 1 else [("latent",), ("index",)]
+        for part, ratio in zip(parts, (config.stride, config.ratio), strict=False):
+            if own := {name: tensor[:pages] for name, tensor in tensors.items() if name in part and tensor is not None}:
+                state: dict[str, Any] = self.__getstate__() | dict.fromkeys(tensors) | own
+                state.update(config=config._basic(), page_size=self.page_size // ratio)
+                views |= dict.fromkeys(own, Cache(**state))
+        return views
 
     def _check_unmoved(self) -> None:
         """`set_`, or assigning `.data`, would part a tensor from the view that the kernels use."""
@@ -212,9 +264,12 @@ class Cache(arguments.Fixed, handles.Owner):
             if tensor is not None and view is not None and not 0 != tensor.data_ptr() == view.data_ptr():
                 raise InputError(f"cache: its {name} tensor has been freed or given other memory. Wrap it again")
 
-    def _device_slots(self, name: str, slots: Tensor) -> Tensor:
+    def _check_slots(self, name: str, slots: Tensor) -> None:
         if slots.is_cpu and (last := int(slots.max())) >= self.num_slots:
             raise CapacityError(f"{name}: slot {last} needs a cache of {last + 1} slots, got {self.num_slots}")
+
+    def _device_slots(self, name: str, slots: Tensor) -> Tensor:
+        self._check_slots(name, slots)
         return arguments.on_device(name, slots, self.device).long()
 
     def _fields(self) -> list[Tensor]:
@@ -244,7 +299,9 @@ def _check_formats(config: Config, page_size: int, latent_format: str, index_for
     arguments.one_of("index_format", index_format, INDEX_FORMATS)
     arguments.one_of("hadamard", hadamard, (True, False))
     LATENT_FORMATS[latent_format].check(config)
-    INDEX_FORMATS[index_format].check(config, page_size, hadamard)
+    if page_size % config.ratio:
+        raise InputError(f"page_size: expected a multiple of {config.ratio}, the tokens in a group, got {page_size}")
+    INDEX_FORMATS[index_format].check(config, page_size // config.ratio, hadamard)
     return page_size
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .cache import Cache, Placement
 from .config import Config
+from .contract.derived import Keys
 from .contract.formats import Layout
 from .contract.schedule import PlanLimits
 from .contract.tokens import Tokens
@@ -167,6 +168,88 @@ class CommitCall:
     path: Tensor  # int32 or int64 [B, D], contiguous
 
 
+@dataclasses.dataclass(kw_only=True, slots=True)
+class PoolCall:
+    """Gives each token below `limit` that finishes a group that group's pooled value, and every other row 0.
+
+    Earlier tokens of the span come from `state`, which then takes the step's own. One that it lacks makes the value
+    NaN, and raises `Fault.STATE`. Here a token is live if its slot is not negative.
+    """
+
+    tokens: Tokens
+    limit: int
+    ratio: int
+    overlap: bool
+    state: Tensor  # as contract/derived.py lays it out, with a row for each of the table's
+    values: Tensor  # [rows, dim], or with overlap [rows, 2 * dim]
+    gates: Tensor  # the same, of any float dtype
+    bias: Tensor | None  # [ratio, the same width], contiguous
+    out: Tensor  # [rows, dim], contiguous
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class ExpandCall:
+    """Writes each token's first `initial` rows, the `pool` rows of each scored key, and the rows after those, then -1.
+
+    The last are those from `max(visible - local, 0) // pool * pool` on. If no more than `initial + topk * pool` rows
+    come before them, the token gets every row that it sees.
+    """
+
+    tokens: Tokens
+    cache_slots: int
+    scored: Tensor | None  # int32 [rows, topk]: keys, then -1. None is a topk of 0
+    pool: int
+    initial: int
+    local: int
+    out: Tensor  # int32 [rows, initial + topk * pool + local + pool - 1], innermost stride 1
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class MaskCall:
+    """Sets to -inf the scores of the keys below `first`, and of those outside the token's candidate blocks."""
+
+    picking: TopkCall
+    first: int
+    within: Tensor | None  # int32 [tokens, any width]: blocks, ascending, then -1. Innermost stride 1
+    block_size: int
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class RankCall:
+    """Puts each block's best score, kept below +inf, at the start of its row. The newest block gets +inf."""
+
+    picking: TopkCall
+    block_size: int
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class JoinCall:
+    """Makes `out` the attention over its own rows and `other`'s. A token's slot past the cache raises `Fault.SLOT`."""
+
+    tokens: Tokens
+    cache_slots: int
+    out: Tensor  # as in AttendCall, and computed without a sink
+    out_lse: Tensor
+    other: Tensor  # the same, contiguous
+    other_lse: Tensor
+    sink: Tensor | None
+    lse: Tensor | None
+
+
+class Extensions(NamedTuple):
+    """The small kernels that a planner brings for models which extend DeepSeek-V3.2's rules.
+
+    They go around the kernels of `store`, `score`, `topk` and `attend`, which see only the usual calls.
+    """
+
+    plan: Callable[[PlanCall, Keys], None]  # plans the same batch again, counted in keys
+    pool: Callable[[PoolCall], None]
+    expand: Callable[[ExpandCall], None]
+    mask: Callable[[MaskCall], None]
+    rank: Callable[[RankCall], None]
+    join: Callable[[JoinCall], None]
+
+
 class Relaunch(NamedTuple):
     """What `store`, `attend` or a Kernel's `select` may return, to serve calls that differ only in their addresses.
 
@@ -199,7 +282,9 @@ class Problem(NamedTuple):
     lse: bool = False
     placement: Placement | None = None  # with `cache`
     power_of_two_scales: bool = False  # whether the cache promises them in its latent rows
-    optional: tuple[str, ...] = ()  # the fields of the call that are in use, of those that a kernel must say it `reads`
+    # The fields of the call that are in use, of those that a kernel must say it `reads`. "derived" stands for Tokens
+    # that count keys, as contract/derived.py describes them.
+    optional: tuple[str, ...] = ()
 
 
 def reads(*fields: str) -> Callable[[_Run], _Run]:
@@ -228,9 +313,12 @@ class Kernel:
     # What it reads and writes. A format that the library gains is refused until a kernel lists it.
     latent_formats: tuple[str, ...] = ("plain", "fp8", "fp8_raw")
     index_formats: tuple[str, ...] = ("plain", "fp8", "fp8_preshuffled")
+    extensions: Extensions | None = None  # plan
 
     def refusals(self, operation: str, problem: Problem) -> list[str]:
         """Why it cannot serve: a format that it does not list, a field that it would ignore, or its objections."""
+        if problem.config and (rules := problem.config._extensions()) and not self.extensions:
+            return [f"does not serve {', '.join(rules)}"]
         found = []
         for what, stored, listed, operations in (
             ("latent rows", problem.cache and problem.cache.latent_format, self.latent_formats, _USE_LATENT),

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
+from .cache import MAX_SLOTS
+from .contract.derived import Derived
 from .contract.faults import MAX_POSITIONS, FaultRecord
 from .contract.schedule import NO_TOKEN, PlanLimits, Schedule, tiles_in_row
 from .contract.tokens import Tokens
 from .devices.target import capturing, current
 from .errors import CapacityError, InputError
 from .inputs import arguments, commits, handles, overlaps
-from .ops import Kernel, PlanCall, Problem
+from .ops import ExpandCall, Kernel, PlanCall, Problem
 
 _Input = TypeVar("_Input", bound=Tensor | int | None)
 
@@ -54,7 +56,12 @@ class Plan(handles.Owner):
         self._problem = problem._replace(plan=shape)
         self._kernel = choose("plan", self._problem)
         self._tokens, self._device = Tokens.allocate(shape, table.detach(), record), table.device
-        self._tokens.memo.batch_invariant = problem.batch_invariant
+        config, invariant = problem.config, problem.batch_invariant
+        self._derived = Derived.allocate(config, self._tokens, invariant) if config._extensions() else None
+        keys = self._derived and self._derived.keys
+        self._counts = (self._tokens, keys.scored, keys.stored, keys.blocks) if keys else (self._tokens,)
+        for tokens in self._counts:
+            tokens.memo.batch_invariant = invariant
         self._signature = arguments.interned(self._problem, self._device)
         self._table, self._table_address = table, table.data_ptr()
         self._captured: set[Batch] = set()  # a graph that plans one reads its tensors at each replay
@@ -97,7 +104,10 @@ class Plan(handles.Owner):
                 ends_early=batch._ends_early,
             )
             self._kernel.run(call)
-            self._tokens.memo.refresh(self._tokens, batch.num_tokens, batch.num_requests)
+            if self._derived:
+                self._derive(call, self._derived)
+            for tokens in self._counts:
+                tokens.memo.refresh(tokens, batch.num_tokens, batch.num_requests)
             if capturing(self._device):
                 self._captured.add(batch)
         self._batch, self._updated_at = batch, commits.now()
@@ -111,6 +121,15 @@ class Plan(handles.Owner):
             if wait and self._device.type == "cuda":
                 torch.cuda.synchronize()  # the step may have run on another stream
             self._tokens.record.raise_reported()
+
+    def _derive(self, call: PlanCall, derived: Derived) -> None:
+        kernels, window = self._kernel.extensions, derived.window
+        assert kernels
+        if derived.keys:
+            kernels.plan(call, derived.keys)
+        if window is not None and len(window):
+            rule = {"pool": 1, "initial": 0, "local": window.shape[1]}
+            kernels.expand(ExpandCall(tokens=call.tokens, cache_slots=MAX_SLOTS, scored=None, out=window, **rule))
 
     def _upload(self, name: str, value: _Input) -> _Input:
         if isinstance(value, Tensor):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from portable_nsa import Config, InputError
+from portable_nsa import Config, InputError, Layer
 
 YARN = {"factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
 DEEPSEEK = {
@@ -38,8 +38,8 @@ WITH_YARN, WITHOUT_YARN = 0.1352338, 0.0721688  # (1 + ln(40) / 10)^2 / sqrt(192
 )
 def test_a_preset_is_its_checkpoint_and_tp_divides_only_the_heads(name, model, heads, index_heads, scale):
     expected = pytest.approx((heads, index_heads, scale, 2048, 512, 64, 128), rel=1e-6)
-    assert dataclasses.astuple(Config.preset(name, tp=8)) == expected
-    assert dataclasses.astuple(Config.from_pretrained(model, tp=8)) == expected
+    assert dataclasses.astuple(Config.preset(name, tp=8))[:7] == expected
+    assert dataclasses.astuple(Config.from_pretrained(model, tp=8))[:7] == expected
 
 
 def test_every_size_comes_from_its_own_key():
@@ -116,16 +116,19 @@ def test_keys_that_leave_a_layers_maths_alone_are_accepted(keys):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"index_init_tokens": 16, "index_local_tokens": 1024}, "index_init_tokens asks.*index_local_tokens asks"),
-        ({"use_compressed_indexer": True}, "use_compressed_indexer asks for pooled"),
+        ({"index_kpool": 4, "index_local_tokens": 8}, "not implemented: index_kpool with index_local_tokens"),
+        ({"index_kpool": 4, "index_kpool_compress": False}, "index_kpool_compress=False is not implemented"),
+        ({"index_kpool": 3}, "index_topk: expected a multiple of index_kpool=3"),
+        ({"use_compressed_indexer": True, "compressed_indexer_key_pooling": "mean"}, "key_pooling='mean' is not"),
+        ({"indexer_ssmax_scaling": True}, "indexer_ssmax_scaling asks for SSMax.*Use Config.layers"),
         ({"index_relu": False, "indexer_budget": 8, "flash_indexer": 1}, "index_relu, indexer_budget, flash_indexer: "),
         ({"dsa_config": {"window": 128}}, "dsa_config.window: unknown"),
-        ({"dsa_config": {"index_local_tokens": 8}}, "index_local_tokens asks for forced picks"),
+        ({"dsa_config": {"index_local_tokens": 2048}}, "index_topk: expected more than"),
         ({"dsa_config": {"index_num_heads": 8}}, "index_n_heads: given twice, as 64 and as 8"),
         ({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 0.1}}, "rope_scaling.llama_4_scaling_beta: unknown"),
         ({"rope_parameters": {"rope_type": "default", "gain": 2}}, "rope_parameters.gain: unknown"),
         ({"rope_scaling": {"type": "Yarn2", **YARN}}, "rope_scaling.type: expected"),
-        ({"no_rope_layers": [1, 1, 1, 0]}, "no_rope_layers leaves some layers without RoPE"),
+        ({"no_rope_layers": [1, 1, 1, 0]}, "no_rope_layers leaves some layers without RoPE.*Use Config.layers"),
         ({"sliding_window": 128}, "sliding_window asks for a window"),
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping asks"),
     ],
@@ -149,11 +152,10 @@ def test_a_scale_on_which_engines_disagree_is_refused(field):
     [
         ({"model_type": "deepseek_v3"}, "deepseek_v3 has no indexer"),
         (GLM | {"index_topk": None}, "glm_moe_dsa has no indexer"),
-        (DEEPSEEK | {"model_type": "deepseek_v4"}, "DeepSeek-V4.*not implemented"),
-        (DEEPSEEK | {"compress_ratios": [4, 128]}, "DeepSeek-V4.*not implemented"),
+        (DEEPSEEK | {"model_type": "deepseek_v4"}, "compress_ratios.*Use Config.layers"),
+        (DEEPSEEK | {"compress_ratios": [4, 128]}, "compress_ratios.*Use Config.layers"),
         ({"thinker_config": {"text_config": GLM}}, "thinker_config: an indexer is not looked for here"),
-        ({"text_config": GLM, "index_init_tokens": 16}, "index_init_tokens asks for forced picks"),
-        (GLM | {"index_kpool": 4}, r"pooled index keys \(index_kpool=4\)"),
+        ({"text_config": GLM, "index_init_tokens": 4096}, "index_topk: expected more than"),
         ({key: GLM[key] for key in GLM if key != "kv_lora_rank"}, "kv_lora_rank: missing"),
         (GLM | {"index_n_heads": "32"}, "index_n_heads: expected an integer from 1 to 16777216, got '32'"),
         (GLM | {"qk_nope_head_dim": 10**400}, "qk_nope_head_dim: expected an integer from 1"),
@@ -217,4 +219,134 @@ def test_a_bad_preset_is_named(name, tp, message):
 
 def test_numpy_numbers_become_plain_ones():
     config = Config(np.int64(8), np.int32(32), np.float32(0.0625))
-    assert json.dumps(dataclasses.astuple(config)) == "[8, 32, 0.0625, 2048, 512, 64, 128]"
+    assert json.dumps(dataclasses.astuple(config)[:7]) == "[8, 32, 0.0625, 2048, 512, 64, 128]"
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"topk": 0}, "topk: expected at least 1, or a window"),
+        ({"topk": 0, "window": 8, "local": 1}, "topk: expected at least 1 beside"),
+        ({"stride": 4}, "window: expected one beside a stride"),
+        ({"stride": 4, "pool": 2, "window": 8}, "stride: expected 1 beside pool"),
+        ({"pool": 512}, "pool: expected at most 256"),
+        ({"pool": 4, "initial": 6}, "initial: expected a multiple of pool=4"),
+        ({"overlap": True}, "overlap: expected False without"),
+        ({"overlap": 1, "pool": 2}, "overlap: expected one of True, False"),
+        ({"blocks": 255}, "blocks: expected enough to hold topk=2048"),
+        ({"blocks": 512, "local": 1}, "blocks: expected 0 beside"),
+        ({"blocks": 512, "block_size": 6}, "block_size: expected a power of two"),
+        ({"window": -1}, "window: expected an integer of at least 0"),
+    ],
+)
+def test_rules_that_do_not_go_together_are_named(rules, message):
+    with pytest.raises(InputError, match=f"^{message}"):
+        Config(8, 32, 0.1, **rules)
+
+
+FLASH = GLM | {"index_kpool": 4, "index_kpool_compress": True, "qk_nope_head_dim": 256, "qk_rope_head_dim": 0}
+
+
+@pytest.mark.parametrize(
+    ("model", "rules", "picks"),
+    [
+        (FLASH, (512, 4, 0, 0), 2051),
+        (GLM | {"use_compressed_indexer": True, "compressed_indexer_group_topk": 512}, (511, 4, 0, 1), 2048),
+        (GLM | {"index_init_tokens": 16, "index_local_tokens": 1024}, (1008, 1, 16, 1024), 2048),
+    ],
+    ids=["glm-5.3-flash", "hy4-flash", "longcat"],
+)
+def test_pooled_keys_and_forced_picks_come_out_of_the_budget(model, rules, picks):
+    config = Config.from_pretrained(model)
+    assert (config.topk, config.pool, config.initial, config.local) == rules and config.max_picks == picks
+
+
+@pytest.mark.parametrize(
+    ("keys", "makers"),
+    [
+        ({}, [0, 1, 2, 3, 4, 5, 6]),
+        ({"index_topk_freq": 4, "index_skip_topk_offset": 3}, [0, 1, 2, 2, 2, 2, 6]),
+        ({"index_topk_freq": 4}, [0, 1, 1, 1, 1, 5, 5]),
+        ({"index_topk_pattern": "FSSFFSF", "index_topk_freq": 4}, [0, 0, 0, 3, 4, 4, 6]),
+        ({"cli_factor": 2, "index_topk_pattern": "FFFFFFF"}, [0, 0, 2, 2, 4, 4, 6]),
+        ({"indexer_types": ["full", *["shared"] * 6, "full"], "cli_factor": 2}, [0] * 7),
+        ({"model_type": "longcat_flash", "num_layers": 2, "cli_factor": 2}, [0, 0, 2, 2]),
+    ],
+)
+def test_each_spelling_of_shared_picks(keys, makers):
+    config = Config.preset("glm-5", tp=8)
+    expected = [Layer(config, index, index if maker == index else None, maker) for index, maker in enumerate(makers)]
+    assert Config.layers(GLM | {"num_hidden_layers": 7} | keys, tp=8) == expected
+
+
+def test_layers_of_other_kinds():
+    kimi = Config.layers({"text_config": NO_INDEXER | {"dsa_config": DSA_BLOCK, "num_hidden_layers": 7}})
+    assert [index for index, layer in enumerate(kimi) if layer != Layer(None)] == [2, 6]
+    kinds = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    assert Config.layers(FLASH | kinds) == [Layer(None), Layer(Config.preset("glm-5.3-flash"), 1, 1, 1)]
+    kinds |= {"layer_types": ["sliding_attention", "sparse"], "sliding_window": 512, "swa_num_attention_heads": 16}
+    window, pooled = Config.layers(GLM | kinds | {"use_compressed_indexer": True, "swa_qk_nope_head_dim": 336})
+    assert window == Layer(Config(16, 32, 0.05, topk=0, window=512), rows=0) and pooled.config.window == 0
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"no_rope_layers": [1, 1, 0, 0], "kv_source_layers": [0, 0, 2, 2]},
+        {"nope_layer_flags": [0, 0, 1, 1], "kv_sharing_config": {"source_layers_str": "0,0,2,2"}},
+    ],
+)
+def test_shared_rows_and_layers_without_rope_which_keep_the_scale(keys):
+    rope = Config.preset("glm-5")
+    nope, model = dataclasses.replace(rope, rope_dim=0), GLM | {"num_hidden_layers": 4, "index_topk_pattern": "FFFS"}
+    expected = [Layer(rope, 0, 0, 0), Layer(rope, 0, 1, 1), Layer(nope, 2, 2, 2), Layer(nope, 2, None, 2)]
+    assert Config.layers(model | keys | {"indexer_ssmax_scaling": True}) == expected
+
+
+V4 = {"model_type": "deepseek_v4", "num_attention_heads": 64, "head_dim": 512, "qk_rope_head_dim": 64}
+V4 |= {"index_topk": 512, "index_n_heads": 64, "index_head_dim": 128, "sliding_window": 128, "num_hidden_layers": 3}
+V4 |= {"compress_ratios": [0, 4, 128, 0], "rope_scaling": {"type": "yarn", "factor": 16}}
+V41 = V4 | {"model_type": "deepseek_v41", "index_n_heads": 32, "num_hidden_layers": 40}
+V41 |= {"compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0], "kv_source_layer_ids": [2, 8, 14, 20]}
+V41 |= {"index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36], "candidate_source_layer_id": 20}
+V41 |= {"candidate_topk_blocks": 2048, "candidate_block_size": 8}
+
+
+def test_deepseek_v4s_three_kinds_of_layer():
+    sparse = Config.preset("deepseek-v4", tp=2)
+    dense = dataclasses.replace(sparse, stride=128, topk=0, overlap=False)
+    assert Config.layers(V4, tp=2) == [Layer(sparse.sliding, 0), Layer(sparse, 1, 1, 1), Layer(dense, 2)]
+
+
+def test_deepseek_v41_shares_rows_keys_picks_and_blocks():
+    layers, late = Config.layers({"text_config": V41}), Config.preset("deepseek-v4.1")
+    early = dataclasses.replace(late, stride=2, blocks=0)
+    assert [layers[index] for index in (1, 2, 13, 20, 23, 36, 39)] == [
+        *(Layer(late.sliding, 1), Layer(early, 2, 2, 2), Layer(early, 8, None, 8)),
+        *(
+            Layer(late, 20, 20, 20, 20),
+            Layer(late, 20, None, 20),
+            Layer(late, 20, 20, 36, 20),
+            Layer(late, 20, None, 36),
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (GLM, "num_hidden_layers: missing"),
+        (V4 | {"compress_ratios": [0, 4]}, "compress_ratios: expected an entry for each of 3 layers, got 2"),
+        (V4 | {"compress_ratios": [128, -2, 128]}, "compress_ratios: -2 is not implemented"),
+        (V41 | {"kv_source_layer_ids": [2]}, "compress_ratios: layer 20 uses rows"),
+        (V41 | {"index_source_layer_ids": [8]}, "layer 2 reuses the picks of an earlier layer, but none"),
+        (GLM | {"num_hidden_layers": 2, "index_topk_pattern": "SF"}, "layer 0 reuses the picks"),
+        (GLM | {"num_hidden_layers": 2, "layer_types": ["sparse", "mamba"]}, "layer_types: 'mamba' is not implemented"),
+        (GLM | {"num_hidden_layers": 2, "kv_source_layers": [1, 1]}, "kv_source_layers: expected layer 0 to name"),
+        (GLM | {"num_hidden_layers": 2, "kv_source_layers": [0, 0], "no_rope_layers": [1, 0]}, "rows like its own"),
+        (FLASH | {"num_hidden_layers": 2, "model_type": "glm5_next"}, "layer_types: missing"),
+    ],
+)
+def test_layers_that_cannot_be_told_are_refused_by_name(model, message):
+    with pytest.raises(InputError, match=message):
+        Config.layers(model)

@@ -10,7 +10,7 @@ from ..errors import CapacityError, InputError
 
 # 2^20 of context, and room for the drafts that `table_width` adds past it.
 MAX_POSITIONS = (1 << 20) + 1024
-# A queued kernel may store to a record after its owner has gone, so torch must not hand those 48 bytes out again.
+# A queued kernel may store to a record after its owner has gone, so torch must not hand those few bytes out again.
 _NEVER_FREED: list[Tensor] = []
 
 
@@ -26,6 +26,7 @@ class Fault(enum.IntEnum):
     NEW_LENS = 3  # who: its number, or -1 if the sum is at fault
     PARENTS = 4
     LOGITS = 5
+    STATE = 6
 
 
 def word(who: int = -1, size: int = 0) -> int:
@@ -82,4 +83,6 @@ def _cause(fault: Fault, who: int, size: int) -> str:
         Fault.NEW_LENS: f"new_lens: the length of {request} is negative",
         Fault.PARENTS: f"parents: in the tree of {request}, the root's parent is not -1 or a child precedes its parent",
         Fault.LOGITS: f"target_logits: {request} has a row with nothing but NaN and -inf, so its result ends there",
+        Fault.STATE: f"state: it lacks earlier tokens of a group of {request}, so that group was pooled to NaN. Either "
+        "its ring is too short for the drafts that were rejected, or those tokens were never pooled into this row",
     }[fault]

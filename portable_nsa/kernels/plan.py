@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..cache import MAX_SLOTS
+from ..contract.derived import Keys
 from ..contract.faults import Fault
 from ..contract.schedule import NO_TOKEN, SCORE_TILE
 from ..contract.tokens import ARRAYS
@@ -23,10 +24,16 @@ _ROW_FAULT = tl.constexpr(Fault.ROW.value)
 _NEW_LENS_FAULT = tl.constexpr(Fault.NEW_LENS.value)
 _PARENTS_FAULT = tl.constexpr(Fault.PARENTS.value)
 _Arrays = collections.namedtuple("_Arrays", [*ARRAYS, "faults"])  # type: ignore[misc]
+_Counting = collections.namedtuple("_Counting", "stored_slots block_positions block_visible RATIO LAG BLOCK_SIZE")
 
 
-def plan(settings: Settings, call: PlanCall) -> None:
-    tokens, shape, schedule = call.tokens, call.tokens.limits, call.tokens.limits.schedule
+def plan(settings: Settings, call: PlanCall, keys: Keys | None = None) -> None:
+    """With `keys`, it writes those in place of the call's tokens."""
+    tokens, shape = call.tokens if keys is None else keys.scored, call.tokens.limits
+    schedule, counting = tokens.limits.schedule, None
+    if keys is not None:
+        rules = map(tl.constexpr, (keys.ratio, keys.lag, keys.block_size))
+        counting = _Counting(keys.stored.slots, keys.blocks.positions, keys.blocks.visible, *rules)
     _plan[(1,)](
         call.prefix_lens,
         call.prefix_lens.stride(0),
@@ -44,11 +51,12 @@ def plan(settings: Settings, call: PlanCall) -> None:
         shape.page_size,
         shape.capacity,
         shape.max_tokens,
-        shape.topk,
+        tokens.limits.topk,
         schedule.group,
         schedule.pass_tiles,
         schedule.passes,
-        _Arrays(*(getattr(tokens, name) for name in ARRAYS), tokens.faults),
+        _Arrays._make(getattr(tokens, name) for name in (*ARRAYS, "faults")),
+        counting,
         BLOCK=settings.plan_tokens,
         num_warps=settings.plan_warps,
     )
@@ -85,6 +93,7 @@ def _plan(
     pass_tiles: tl.int32,
     passes: tl.int32,
     out: tl.tuple,
+    counting: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
     if new_lens is None:
@@ -131,17 +140,20 @@ def _plan(
         raise_fault(out.faults, SLOT_FAULT, fits & (slot < 0), row)
 
         kept, exists = slot >= 0, token < max_tokens
+        position, seen = tl.where(kept, prefix + depth, 0), tl.where(kept, place + 1, 0)
+        if counting is not None:
+            slot, position, seen = _count_keys(counting, token, exists, slot, seen)
         tl.store(out.slots + token, slot, exists)
-        tl.store(out.positions + token, tl.where(kept, prefix + depth, 0), exists)
-        tl.store(out.visible + token, tl.where(kept, place + 1, 0), exists)
-        tl.store(out.prefixes + token, tl.where(kept, prefix, 0), exists)
+        tl.store(out.positions + token, position, exists)
+        tl.store(out.visible + token, seen, exists)
+        tl.store(out.prefixes + token, _keys_in(tl.where(kept, prefix, 0), counting), exists)
         tl.store(out.parents + token, tl.where(kept, parent, -1), exists)
         tl.store(out.ancestors + token, tl.where(kept, lineage, 0), exists)
         tl.store(out.rows + token, tl.where(has_row, row, 0), exists)
 
         member = (token - tl.maximum(start - skipped, 0).to(tl.int32)) % group
         size = tl.minimum(tl.minimum(stop - skipped, num_tokens).to(tl.int32) - (token - member), group)
-        keys = tl.minimum(place - member + size, capacity)
+        keys = _keys_in(tl.minimum(place - member + size, capacity), counting)
         works = has_row & (place - member < capacity) & (keys > topk)
         leads = works & (member == 0)
         tiles = tl.where(works, (keys + _TILE - 1) // _TILE, 0)
@@ -157,6 +169,26 @@ def _plan(
     tl.store(out.faults + _CAPACITY_FAULT, too_long, too_long > 0)
     tl.debug_barrier()
     _find_passes(out.tile_starts, max_tokens, tiles_before, pass_tiles, passes, out.pass_tokens, out.pass_starts, BLOCK)
+
+
+@triton.jit
+def _keys_in(tokens: tl.tensor, counting: tl.tuple) -> tl.tensor:
+    if counting is not None:
+        tokens = tl.maximum(tokens - counting.LAG, 0) // counting.RATIO
+    return tokens
+
+
+@triton.jit
+def _count_keys(
+    counting: tl.tuple, token: tl.tensor, exists: tl.tensor, slot: tl.tensor, seen: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A token's slot, position and visible, counted in keys. It writes what `Keys.stored` and `Keys.blocks` add."""
+    keys, slot = _keys_in(seen, counting), slot // counting.RATIO
+    blocks = tl.cdiv(keys, counting.BLOCK_SIZE)
+    tl.store(counting.stored_slots + token, tl.where((seen > 0) & (seen % counting.RATIO == 0), slot, -1), exists)
+    tl.store(counting.block_positions + token, tl.maximum(blocks - 1, 0), exists)
+    tl.store(counting.block_visible + token, blocks, exists)
+    return tl.where(keys > 0, slot, -1), tl.maximum(keys - 1, 0), keys
 
 
 @triton.jit

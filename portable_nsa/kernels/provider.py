@@ -6,8 +6,8 @@ import triton
 
 from ..devices.target import Target
 from ..errors import UnsupportedError
-from ..ops import Kernel, Kernels
-from . import accept, attend, commit, plan, score, store, topk
+from ..ops import Extensions, Kernel, Kernels
+from . import accept, attend, commit, join, picks, plan, pool, score, store, topk
 from .settings import Settings, Tiling, default_settings
 
 
@@ -34,8 +34,9 @@ def load(target: Target) -> Kernels:
 
 def build(settings: Settings) -> Kernels:
     """Every operation, launched with `settings`."""
+    planner, mask, rank = (functools.partial(run, settings) for run in (plan.plan, picks.mask, picks.rank))
     return {
-        "plan": Kernel(functools.partial(plan.plan, settings)),
+        "plan": Kernel(planner, extensions=Extensions(planner, pool.pool, picks.expand, mask, rank, join.join)),
         "store": Kernel(functools.partial(store.store, settings)),
         "score": Kernel(
             functools.partial(score.score, settings), functools.partial(score.objections, settings), packs=True

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..cache import MAX_SLOTS
+from ..contract.derived import Keys
 from ..contract.faults import Fault, word
 from ..contract.schedule import NO_TOKEN, SCORE_TILE
 from ..contract.tokens import Tokens
@@ -12,6 +13,29 @@ from .visibility import locate, raise_fault
 
 
 def plan(call: PlanCall) -> None:
+    _schedule(call.tokens, call.tokens.limits.capacity, *_place(call))
+
+
+def plan_keys(call: PlanCall, keys: Keys) -> None:
+    tokens, scored = call.tokens, keys.scored
+    _schedule(scored, tokens.limits.capacity, *_place(call), ratio=keys.ratio, lag=keys.lag)
+    seen, slots = _keys_in(tokens.visible, keys.ratio, keys.lag), tokens.slots // keys.ratio
+    for name in ("rows", "parents", "ancestors"):
+        getattr(scored, name).copy_(getattr(tokens, name))
+    scored.prefixes.copy_(_keys_in(tokens.prefixes, keys.ratio, keys.lag))
+    scored.slots.copy_(torch.where(seen > 0, slots, -1))
+    keys.stored.slots.copy_(torch.where(tokens.visible % keys.ratio == 0, slots, -1))
+    for counted, count in ((scored, seen), (keys.blocks, -(-seen // keys.block_size))):
+        counted.visible.copy_(count)
+        counted.positions.copy_((count - 1).clamp(min=0))
+
+
+def _keys_in(tokens: Tensor, ratio: int, lag: int) -> Tensor:
+    return (tokens - lag).clamp(min=0) // ratio
+
+
+def _place(call: PlanCall) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Writes the tokens' facts, and returns what `_schedule` needs of each."""
     tokens, shape = call.tokens, call.tokens.limits
     device, requests = tokens.table.device, len(call.prefix_lens)
     new_lens = torch.as_tensor(call.new_lens, device=device).long().expand(requests)
@@ -54,7 +78,7 @@ def plan(call: PlanCall) -> None:
     tokens.ancestors.copy_(ancestors * kept)
     # Padding inside a group keeps the row, since the group's other tokens are scored through it.
     tokens.rows.copy_(row * has_row)
-    _schedule(tokens, has_row, place, start.clamp(min=0), stop.clamp(max=call.num_tokens))
+    return has_row, place, start.clamp(min=0), stop.clamp(max=call.num_tokens)
 
 
 def _climb(parents: Tensor, node: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -70,15 +94,24 @@ def _climb(parents: Tensor, node: Tensor) -> tuple[Tensor, Tensor, Tensor, Tenso
     return depth, parents.gather(1, node[:, None]).squeeze(1), ancestors, rooted
 
 
-def _schedule(tokens: Tokens, has_row: Tensor, place: Tensor, start: Tensor, stop: Tensor) -> None:
+def _schedule(
+    tokens: Tokens,
+    capacity: int,
+    has_row: Tensor,
+    place: Tensor,
+    start: Tensor,
+    stop: Tensor,
+    ratio: int = 1,
+    lag: int = 0,
+) -> None:
     """Groups the tokens `start..stop - 1` of each request, and packs their scores into passes."""
     shape, schedule = tokens.limits, tokens.limits.schedule
     token = torch.arange(shape.max_tokens, device=place.device)
     member = (token - start) % schedule.group
     size = (stop - (token - member)).clamp(max=schedule.group)
     first_place = place - member
-    keys = (first_place + size).clamp(max=shape.capacity)
-    works = has_row & (first_place < shape.capacity) & (keys > shape.topk)
+    keys = _keys_in((first_place + size).clamp(max=capacity), ratio, lag)
+    works = has_row & (first_place < capacity) & (keys > shape.topk)
     tiles = (keys + SCORE_TILE - 1) // SCORE_TILE * works
     stops = (tiles * (member == 0)).cumsum(0)
     starts = stops - tiles

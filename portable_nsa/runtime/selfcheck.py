@@ -31,11 +31,13 @@ from ..ops import (
 )
 from ..reference import compare, formats, provider
 from ..reference.compare import Mismatch
+from . import selfcheck_extensions
 
 NOTHING_COMPARED = "its self-check found no call to compare it on"
 BY_MODEL = ("store", "score", "attend", "commit")  # the operations that are compiled for a model's sizes
 
 _ANY_MODEL = Config(heads=8, index_heads=32, scale=0.0625)
+_ANY_EXTENDED_MODEL = replace(_ANY_MODEL, window=1)  # for which a planner's small kernels are checked too
 _MOST_PICKS = 2048
 _WORKSPACE_BYTES = 64 << 20
 _VOCABULARY = 9000  # long enough for the path that real vocabularies take
@@ -60,8 +62,11 @@ _SLOTS = _CHAINS._replace(slot_table=True)
 
 def model(operation: str, config: Config | None) -> Config:
     """The sizes at which to check. Models that compile the same kernels get the same, and so share one check."""
+    if config is not None and operation == "plan" and config._extensions():
+        return _ANY_EXTENDED_MODEL
     if config is None or operation not in BY_MODEL:
         return _ANY_MODEL
+    config = config._basic()
     return replace(config, topk=min(config.topk, _MOST_PICKS), scale=_ANY_MODEL.scale)
 
 
@@ -234,6 +239,10 @@ def _plan(trial: _Trial, kernel: Kernel) -> None:
     for name, expected in vars(trial.tokens).items():
         if isinstance(expected, Tensor) and name != "request_stops":
             _same(name, getattr(tokens, name), expected)
+    if trial.config.window and trial.kind == _CHAINS:
+        reference = trial.reference["plan"].extensions
+        assert kernel.extensions and reference
+        selfcheck_extensions.compare(kernel.extensions, reference, trial.planning)
 
 
 def _store(trial: _Trial, kernel: Kernel) -> None:

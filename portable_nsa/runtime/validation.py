@@ -16,6 +16,7 @@ from . import dispatch
 
 # Whole rows, or their (nope, rope) parts.
 Rows = Tensor | tuple[Tensor, Tensor | None]
+PLAN_FIELDS = ("topk", "index_heads", "stride", "pool", "initial", "local", "window", "blocks", "block_size")
 
 
 class Setting(NamedTuple):
@@ -33,7 +34,7 @@ class Setting(NamedTuple):
 class Layer:
     """One layer of one step: a plan and a cache that were checked against each other."""
 
-    def __init__(self, setting: Setting, plan: Plan, cache: Cache) -> None:
+    def __init__(self, setting: Setting, plan: Plan, cache: Cache, any_plan: bool = False) -> None:
         self.setting, config, device = setting, setting.config, setting.device
         arguments.instance("plan", plan, Plan)
         arguments.instance("cache", cache, Cache)
@@ -45,10 +46,10 @@ class Layer:
         if plan._device != device or cache.device != device:
             name, place = ("plan", plan._device) if plan._device != device else ("cache", cache.device)
             raise InputError(f"{name}: expected one on {device}, got one on {place}")
-        if plan._problem.config is not config:
-            _check_same("plan", config, plan._problem.config, ("topk", "index_heads"))
+        if plan._problem.config is not config and not any_plan:
+            _check_same("plan", config, plan._problem.config, PLAN_FIELDS)
         if cache.config is not config:
-            _check_same("cache", config, cache.config, ("latent_dim", "rope_dim", "index_dim"))
+            _check_same("cache", config, cache.config, ("latent_dim", "rope_dim", "index_dim", "stride", "pool"))
         if self.tokens.limits.page_size not in (1, cache.page_size):
             raise InputError(
                 f"page_size: expected a batch with the cache's {cache.page_size}, or 1, "
