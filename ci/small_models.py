@@ -1,4 +1,7 @@
-"""Random-weight DeepSeek-V3.2 and GLM-5 with the real head sizes, but few heads and layers and a small top-k."""
+"""Random-weight models with few heads and layers and a small top-k.
+
+DeepSeek-V3.2 and GLM-5 have the real head sizes. The newer architectures are tiny, since there are many.
+"""
 
 import torch
 import transformers
@@ -50,6 +53,53 @@ def small_model(name, seed=0, **settings):
     config = small_config(name, **settings)
     torch.manual_seed(seed)
     return getattr(transformers, f"{ARCHITECTURES[name]}ForCausalLM")(config).eval()
+
+
+_TINY = {
+    **{"vocab_size": 256, "hidden_size": 64, "moe_intermediate_size": 16, "num_hidden_layers": 3},
+    **{"n_routed_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 4, "initializer_range": 0.1},
+    **{"index_topk": 16, "index_n_heads": 16, "index_head_dim": 32},
+    **{"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None},
+}
+_LATENT = _TINY | {
+    **{"intermediate_size": 32, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32},
+    **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "mlp_layer_types": ["dense"] * 3},
+}
+_WINDOW_SIZES = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 48}
+_WINDOW_SIZES |= {"head_dim": 24, "qk_nope_head_dim": 16, "v_head_dim": 16}
+# The prefix of each one's classes, and the settings of its decoder. Each has every kind of layer that it can.
+NEWER = {
+    "Glm5Next": _LATENT
+    | {"qk_rope_head_dim": 0, "index_kpool": 4, "linear_head_dim": 8, "linear_num_heads": 2}
+    | {"layer_types": ["linear_attention", *["indexed_attention"] * 2], "indexer_types": ["full", "full", "shared"]},
+    "DeepseekV4": _TINY
+    | {"head_dim": 32, "qk_rope_head_dim": 8, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16, "index_topk": 4}
+    | {"sliding_window": 8, "compress_ratios": [0, 4, 128], "compress_rate_hca": 16, "num_hash_layers": 0},
+    "MistralLarge4": {key: value for key, value in _LATENT.items() if key != "q_lora_rank"}
+    | {"num_hidden_layers": 5, "mlp_layer_types": ["dense"] * 5, "kv_source_layers": [0, 0, 0, 3, 4]}
+    | {"indexer_types": ["full", "full", "shared", "full", "shared"]},
+    "HYV4": _LATENT,
+    "HYV4VL": _LATENT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "AXK2": _LATENT,
+    "Dots3Note": _LATENT
+    | {"head_dim": 24, "sliding_window": 8, **{f"swa_{key}": value for key, value in _WINDOW_SIZES.items()}},
+}
+
+
+def newer_model(name, **settings):
+    """A bare decoder in fp32. Gates, biases, sinks and SSMax's factors are random too, or they would test nothing."""
+    prefix = f"{name}Text" if hasattr(transformers, f"{name}TextConfig") else name
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{prefix}Config")(**NEWER[name] | settings)
+    return randomised(getattr(transformers, f"{prefix}Model")(config))
+
+
+def randomised(model):
+    model.eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if any(part in name for part in ("sinks", "position_bias", "kpool", "softmax_scaling")):
+            parameter.normal_(std=0.3 if "scaling" in name or "gate" in name else 1.0)
+    return model
 
 
 def tokens(*shape, seed=0):

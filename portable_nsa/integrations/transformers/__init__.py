@@ -1,4 +1,4 @@
-"""Runs transformers' DeepSeek-V3.2 and GLM-5 on the library's paged latent cache and kernels."""
+"""Runs transformers' models that have a DSA indexer on the library's paged latent cache and kernels."""
 
 from .model import enable
 

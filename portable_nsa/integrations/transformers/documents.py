@@ -17,8 +17,8 @@ def starts(kwargs: Mapping[str, Any], real: Tensor, past: int) -> Tensor | None:
         found = _from_bounds(kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"), real, past)
         if (first & ~found).any():
             raise nsa.InputError("cu_seq_lens_q: expected a bound at the start of each row of the batch")
-    elif kwargs.get("position_ids") is not None and real.shape[1] > 1:
-        found = _from_positions(kwargs["position_ids"].cpu().expand(real.shape), real, first)
+    elif (position_ids := _text_positions(kwargs.get("position_ids"))) is not None and real.shape[1] > 1:
+        found = _from_positions(position_ids.cpu().expand(real.shape), real, first)
     else:
         return None
     if torch.equal(found, first):
@@ -33,6 +33,13 @@ def positions(begins: Tensor, real: Tensor) -> Tensor:
     tokens = torch.arange(len(begins))
     within = tokens - (tokens * begins).cummax(0).values
     return torch.zeros(real.shape, dtype=torch.long).masked_scatter_(real, within)
+
+
+def _text_positions(position_ids: Tensor | None) -> Tensor | None:
+    """A multimodal model has three axes, which need not ascend, and may put the text's own before them."""
+    if position_ids is None or position_ids.dim() < 3:
+        return position_ids
+    return position_ids[0] if len(position_ids) == 4 else None
 
 
 def _from_bounds(of_queries: Any, of_keys: Any, real: Tensor, past: int) -> Tensor:

@@ -1,5 +1,7 @@
 """What may stand between a module's weights and its result: hooks, a replaced `forward`, quantisation."""
 
+import contextlib
+import importlib
 from typing import Any
 
 import torch
@@ -26,6 +28,13 @@ def forward_function(module: torch.nn.Module) -> Any:
     """The function behind a method or a `partial`."""
     forward = getattr(module, forward_name(module))
     return getattr(forward, "__func__", getattr(forward, "func", forward))
+
+
+def loaded(module: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+    """Brings in a module's own parameters if accelerate has offloaded them, as calling it would."""
+    if not hasattr(module, "_hf_hook"):
+        return contextlib.nullcontext()
+    return importlib.import_module("accelerate.utils").align_module_device(module)
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:

@@ -61,10 +61,14 @@ class Projections:
         self._kept: dict[int, tuple[object, list[Tensor], Projection]] = {}
 
     def absorb(
-        self, layer: int, module: Any, latent: Tensor, dtype: torch.dtype
+        self, layer: int, module: Any, latent: Tensor, dtype: torch.dtype, may_shift: bool, may_have_bias: bool
     ) -> tuple[Projection, Tensor, Tensor | None]:
-        """The projection, and what `Projection.fit` gives for it. A plain `Linear` has no token that misfits."""
-        if modules.is_plain_linear(module):
+        """The projection, and what `Projection.fit` gives for it. A plain `Linear` has no token that misfits.
+
+        Rows that other layers read may not shift. Beside a sink the softmax's weights do not sum to one, and its
+        logits cannot shift alike, so a bias misfits every token.
+        """
+        if modules.is_plain_linear(module) and (may_have_bias or module.bias is None):
             self._kept.pop(layer, None)
             bias = None if module.bias is None else module.bias.to(dtype).view(1, 1, -1)
             return Projection(module.weight.to(dtype).unsqueeze(0), bias), latent, None
@@ -73,7 +77,11 @@ class Projections:
         projection = kept[2] if kept and kept[0] == state else _probe(module, latent, dtype)
         if state is not None:
             self._kept[layer] = state, modules.tensors(module), projection  # holding them keeps their ids unique
-        return projection, *projection.fit(latent, module(latent))
+        fitted = projection if may_shift else dataclasses.replace(projection, inverse_gram=None)
+        rows, misfits = fitted.fit(latent, module(latent))
+        if not may_have_bias and projection.bias is not None:
+            misfits = misfits | projection.bias.any()
+        return projection, rows, misfits
 
 
 def _state(module: Any, device: torch.device, dtype: torch.dtype) -> object:
