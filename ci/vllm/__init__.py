@@ -1,0 +1,1 @@
+"""The plugin inside vLLM's real engine, on a CPU."""

@@ -1,0 +1,54 @@
+"""vLLM's CPU worker, which runs its GPU model runner. Torch stands in for the compiled linear layers and experts.
+
+vLLM's Triton kernels, the fused cache writer among them, run in the interpreter.
+"""
+
+from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  # it must come first
+
+import contextlib
+
+import torch
+from vllm.model_executor.layers import utils
+from vllm.utils import torch_utils
+from vllm.v1.worker import ubatching
+from vllm.v1.worker.gpu import ubatch_utils
+
+from portable_nsa.kernels import interpreter
+
+
+class Worker(CPUWorker):
+    def compile_or_warm_up_model(self):
+        """As on a GPU: a run without metadata, for the memory profile, and one with lengths but no slots."""
+        for skip_attn in (True, False):
+            self.model_runner._dummy_run(4, skip_attn=skip_attn, is_profile=skip_attn)
+        return super().compile_or_warm_up_model()
+
+
+def _plain_linear(layer, remove_weight):
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def _experts(out, x, w13, w2, w13_bias, w2_bias, weights, ids, *options):
+    gate, up = torch.einsum("th,tkih->tki", x, w13[ids]).chunk(2, dim=2)
+    out.copy_(torch.einsum("tki,tkhi,tk->th", torch.nn.functional.silu(gate) * up, w2[ids], weights.to(x.dtype)))
+
+
+interpreter.install()  # or casts to bf16 and fp8 are misrounded
+utils.dispatch_cpu_unquantized_gemm = _plain_linear
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+torch.ops._C.cpu_fused_moe = _experts
+
+# For dual-batch overlap, whose threads then take turns as they do on a GPU.
+ubatch_utils.create_sm_control_context = lambda config: contextlib.nullcontext()
+torch.accelerator.set_device_index = lambda index: None
+torch.cuda.Stream.__eq__ = lambda self, other: True
+torch_utils._StreamPlaceholder = torch.cuda.Stream
+
+
+def _announced(half, enter=ubatching.UBatchContext.__enter__):
+    print(f"half {half.id} starts at token {half.token_offset}", flush=True)
+    return enter(half)
+
+
+ubatching.UBatchContext.__enter__ = _announced  # so that a test can tell that steps were split

@@ -1,0 +1,90 @@
+"""The vLLM plugin's switch and its refusals, which need no vLLM. `make matrix TARGET=vllm` tests the rest."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from portable_nsa.integrations.vllm import options, register
+
+GLM = {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "num_attention_heads": 64,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "kv_lora_rank": 512,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+USUAL = {"cache_config.user_specified_block_size": False, "parallel_config.pipeline_parallel_size": 1}
+
+
+def objections(settings=(), dtype=torch.bfloat16, **model):
+    parts = {}
+    for path, value in (dict.fromkeys(options.OPTIONS) | USUAL | dict(settings)).items():
+        part, _, field = path.partition(".")
+        parts[part] = SimpleNamespace(**vars(parts.get(part, SimpleNamespace())), **{field: value}) if field else value
+    parts["model_config"].hf_config = SimpleNamespace(**GLM | model, to_dict=lambda: GLM | model)
+    parts["model_config"].dtype = dtype
+    return list(options.objections(SimpleNamespace(**parts)))
+
+
+def test_switched_off_it_imports_nothing_beyond_torch():
+    probe = (
+        "import os, sys, torch; before = set(sys.modules); os.environ.pop('PORTABLE_NSA', None);"
+        "from portable_nsa.integrations.vllm import register; register();"
+        "os.environ['PORTABLE_NSA'] = '0'; register(); print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"portable_nsa"}
+    assert not [name for name in loaded if name.startswith("portable_nsa.integrations.vllm.")]
+
+
+@pytest.mark.parametrize(
+    ("switch", "kernels", "version", "named"),
+    [
+        ("true", "", "0.36.0", "expected PORTABLE_NSA to be 1 or 0, got 'true'"),
+        ("1", "", "0.26.0", "but this is 0.26.0"),
+        ("1", "fastest", "0.36.0", "PORTABLE_NSA_KERNELS: .*'fastest'"),
+        ("1", "", "0.36.0+rocm", "cannot take over vLLM's DSA: cannot import name 'ModelRegistry'"),
+    ],
+)
+def test_a_failure_stops_the_launch(monkeypatch, switch, kernels, version, named):
+    monkeypatch.setenv("PORTABLE_NSA", switch)
+    monkeypatch.setenv("PORTABLE_NSA_KERNELS", kernels)
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+    with pytest.raises(SystemExit, match=named):
+        register()
+
+
+def test_all_that_is_unsupported_is_named():
+    assert objections({"cache_config.cache_dtype": "fp8_ds_mla", "speculative_config.method": "mtp"}) == []
+    settings = {"cache_config.cache_dtype": "nvfp4_ds_mla", "parallel_config.decode_context_parallel_size": 2}
+    assert objections(settings | {"lora_config": object()}, torch.float32) == [
+        "--dtype float32 asks for values of other than 16 bits",
+        "--kv-cache-dtype nvfp4_ds_mla asks for rows other than plain or e4m3",
+        "--decode-context-parallel-size 2 asks for context parallelism",
+        "--enable-lora asks for LoRA",
+    ]
+    settings = {"cache_config.user_specified_block_size": True, "cache_config.block_size": 16}
+    settings |= {"parallel_config.pipeline_parallel_size": 2, "parallel_config.use_ubatching": True}
+    assert [objection.partition(" asks")[0] for objection in objections(settings)] == [
+        "--block-size 16",
+        "--enable-dbo with --pipeline-parallel-size",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        ({"architectures": ["LlamaForCausalLM"]}, "is a LlamaForCausalLM"),
+        ({"index_topk": None}, "has no indexer"),
+        ({"index_kpool": 4}, "index_kpool"),
+    ],
+)
+def test_a_model_that_vllms_dsa_code_does_not_describe_is_refused(model, named):
+    (objection,) = objections(**model)
+    assert named in objection
