@@ -299,6 +299,7 @@ def test_a_full_card_is_not_the_kernels_fault(monkeypatch, error, size, free, st
         (["--kernels", "reference,"], "got ''"),
         (["--model", "glm-4"], "--model: expected deepseek-v3.2, glm-5"),
         (["--model", "glm-5", "--tp", "3"], "tp: expected a divisor"),
+        (["--model", "glm-5.3-flash"], "cannot be refitted to pool=4. `-k models/`"),
         (["--page-size", "0"], "--page-size: expected"),
         (["--page-size", "7", "--index-format", "fp8_preshuffled"], "divisible by 16"),
         (["--tp", "8", "-k", "attend/5-heads"], "has a geometry of its own"),

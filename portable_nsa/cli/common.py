@@ -9,7 +9,7 @@ import platform
 import torch
 
 from .. import __version__
-from ..config import _PRESETS, Config
+from ..config import _EXTENDED_PRESETS, _PRESETS, Config
 from ..devices import target
 from ..errors import InputError
 from ..ops import OPERATIONS
@@ -37,7 +37,7 @@ def kernel_choice(text: str) -> dispatch.Choice:
 
 def model_config(name: str, tp: int) -> Config:
     """`--model` and `--tp` as one rank's Config."""
-    if name.lower() in _PRESETS:
+    if name.lower() in _PRESETS | _EXTENDED_PRESETS:
         return Config.preset(name.lower(), tp)
     if not name or not os.path.lexists(os.path.expanduser(name)):
         raise InputError(f"--model: expected {MODELS_HELP}, got {name!r}")

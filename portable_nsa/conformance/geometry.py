@@ -24,11 +24,10 @@ class Geometry:
     page_size: int = 64
 
     def __post_init__(self) -> None:
+        if rules := ", ".join(self.config._extensions()):
+            raise InputError(f"--model: the cases cannot be refitted to {rules}. `-k models/` tests such models")
         LATENT_FORMATS[self.latent].check(self.config)
         INDEX_FORMATS[self.index].check(self.config, self.page_size, _USUAL.hadamard)
-        fitted = vars(self.refit(_USUAL).config)
-        if others := [f"{name}={value}" for name, value in vars(self.config).items() if fitted[name] != value]:
-            raise InputError(f"--model: the cases cannot be refitted to a model with {', '.join(others)}")
 
     def __str__(self) -> str:
         return f"{self.model}, TP {self.tp}, {self.latent} rows, {self.index} keys, pages of {self.page_size}"
