@@ -116,6 +116,12 @@ def test_shares_cost_the_same(prefixes, new_lens):
     assert {share._tokens.limits.schedule.group for share in shares} == {plan._tokens.limits.schedule.group}
 
 
+def test_a_share_tells_vendors_what_its_step_does(device):
+    attn, table, _ = scene(device)
+    memo = sharing._make_share(attn._setting, attn.plan(BATCHES["verify"](table)), 18, 0, 2).plan._tokens.memo
+    assert memo.batch_invariant and memo.tokens_each == 6
+
+
 def test_a_fault_spoils_one_token_and_waits_for_the_next_plan(device):
     attn, table, cache = scene(device)
     table[0, (K + 128) // 64] = -1

@@ -110,6 +110,8 @@ def _make_share(setting: Setting, plan: Plan, rows: int, rank: int, ranks: int) 
     most_tokens, record = max(size, runs * (group - 1) + 1), _unheard_faults(setting.device)
     share = Plan(batch, plan._problem, setting.choose, runs, most_tokens, limits.workspace_bytes, record)
     share._tokens = dataclasses.replace(share._tokens, record=step.record)
+    memo = share._tokens.memo
+    memo.batch_invariant, memo.tokens_each = step.memo.batch_invariant, step.memo.tokens_each
     for name in ("positions", "prefixes", "ancestors") if limits.trees else ():
         getattr(share._tokens, name)[:size] = getattr(step, name)[tokens]
     return Share(share, tokens, hands.flatten().argsort()[:rows])

@@ -172,8 +172,8 @@ def _head_weights(indexer: Any, x: Tensor) -> Tensor:
 def _apply_rope(indexer: Any, positions: Tensor, heads: Tensor) -> None:
     """In place, on the first values of each head. SGLang's kernels want a key too, and get a spare one."""
     if width := indexer.rope_head_dim:
-        part = heads[..., :width]
-        rotated = indexer.rotary_emb(positions, part, part.new_empty(len(part), 1, width))[0]
+        part, spare = heads[..., :width], heads.new_empty(len(heads), 1, indexer.head_dim)[..., :width]
+        rotated = indexer.rotary_emb(positions, part, spare)[0]
         if rotated.data_ptr() != part.data_ptr():
             part.copy_(rotated.reshape(part.shape))
 

@@ -24,14 +24,14 @@ def mode() -> str:
 
 def pays(config: nsa.Config, lengths: Sequence[int], new_lens: Sequence[int], group: Any) -> bool:
     """For a prefill whose requests end at `lengths`. `group` is SGLang's `GroupCoordinator`."""
-    others = 1 - 1 / group.world_size
-    keys = sum(
-        _keys_scored(n, config.topk) - _keys_scored(n - new, config.topk)
-        for n, new in zip(lengths, new_lens, strict=True)
-    )
-    saving = others * keys * (config.index_heads * _SCORE_A_HEAD + _TOPK)
-    exchange = _LATENCY + others * sum(new_lens) * config.topk * 4 / (_NVLINK if _has_nvlink(group) else _OTHER_LINK)
-    return bool(saving >= _LEAST_GAIN * exchange)
+    ranks, topk = group.world_size, config.topk
+    keys = sum(_keys_scored(n, topk) - _keys_scored(n - new, topk) for n, new in zip(lengths, new_lens, strict=True))
+    saving = (1 - 1 / ranks) * keys * (config.index_heads * _SCORE_A_HEAD + _TOPK)
+    return bool(saving >= _LEAST_GAIN * exchange_seconds(sum(new_lens), topk, ranks, _has_nvlink(group)))
+
+
+def exchange_seconds(tokens: int, topk: int, ranks: int, nvlink: bool) -> float:
+    return _LATENCY + (1 - 1 / ranks) * tokens * topk * 4 / (_NVLINK if nvlink else _OTHER_LINK)
 
 
 def _keys_scored(length: int, topk: int) -> int:
