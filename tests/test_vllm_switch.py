@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import portable_nsa as nsa
+from portable_nsa.integrations import plugins
 from portable_nsa.integrations.vllm import options, register
 
 GLM = {
@@ -58,6 +60,31 @@ def test_a_failure_stops_the_launch(monkeypatch, switch, kernels, version, named
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
     with pytest.raises(SystemExit, match=named):
         register()
+
+
+def test_named_kernels_are_tried_at_once_and_fp8_attention_only_where_it_serves(monkeypatch):
+    config, layout = nsa.Config(2, 4, 0.1, topk=8), {"latent_format": "fp8_raw"}
+    monkeypatch.delenv("PORTABLE_NSA_KERNELS", raising=False)
+    assert plugins.attention(config, layout, "reference", device="cpu")[1] == "attend=reference"
+    assert plugins.attention(config, layout, "trtllm-fp8", device="cpu")[1] == "auto"
+    monkeypatch.setenv("PORTABLE_NSA_KERNELS", "reference,attend=flashmla")
+    with pytest.raises(
+        nsa.UnsupportedError, match="attend=flashmla cannot serve this launch: no kernel serves 'attend'"
+    ):
+        plugins.attention(config, layout, None, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("prefill", "nvlink", "pays"),
+    [
+        ((2048, 2048), True, False),
+        ((65536, 8192), True, True),
+        ((65536, 8192), False, False),
+        ((65536, 16), True, False),
+    ],
+)
+def test_ranks_share_only_long_prefills_over_fast_links(prefill, nvlink, pays):
+    assert plugins.sharing_pays(nsa.Config.preset("glm-5", tp=8), [prefill], 8, nvlink) is pays
 
 
 def test_all_that_is_unsupported_is_named():

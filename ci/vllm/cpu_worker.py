@@ -13,6 +13,7 @@ from vllm.utils import torch_utils
 from vllm.v1.worker import ubatching
 from vllm.v1.worker.gpu import ubatch_utils
 
+import portable_nsa as nsa
 from portable_nsa.kernels import interpreter
 
 
@@ -51,4 +52,11 @@ def _announced(half, enter=ubatching.UBatchContext.__enter__):
     return enter(half)
 
 
-ubatching.UBatchContext.__enter__ = _announced  # so that a test can tell that steps were split
+def _select(attn, plan, cache, index_q, *arguments, select=nsa.SparseAttention.select, **options):
+    if options.get("group") is not None:
+        print(f"ranks share {len(index_q)} tokens", flush=True)
+    return select(attn, plan, cache, index_q, *arguments, **options)
+
+
+# So that a test can tell which steps were split, and which were shared.
+ubatching.UBatchContext.__enter__, nsa.SparseAttention.select = _announced, _select

@@ -21,8 +21,8 @@ OVERLAP = {"enable_dbo": True, "dbo_prefill_token_threshold": 16, "dbo_decode_to
 # By the model, the vendor whose model code runs, and the rest. The longest comes first.
 LAUNCHES = {
     "glm-nvidia-mtp-fp8-overlap": MTP | OVERLAP | {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8_ds_mla"},
+    "deepseek-nvidia-plain-sharing": {"tensor_parallel_size": 2},
     "deepseek-amd-mtp-fp8_raw": MTP | {"kv_cache_dtype": "fp8"},
-    "deepseek-nvidia-plain": {},
 }
 REFUSED = {"glm-nvidia-refused": {"attention_backend": "FLASHMLA_SPARSE", "enable_lora": True}}
 
@@ -52,7 +52,7 @@ def runs(request, installed, tmp_path_factory):
         model, vendor, *_ = name.split("-")
         log, result = folder / f"{name}.log", folder / f"{name}.json"
         command = [sys.executable, "-m", "ci.vllm.serve", checkpoints / model, result, json.dumps(launches[name])]
-        environment = os.environ | {"PORTABLE_NSA": "1", VENDOR: vendor}
+        environment = os.environ | {"PORTABLE_NSA": "1", "PORTABLE_NSA_SHARE": "always", VENDOR: vendor}
         with log.open("w") as output:
             engine = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output, process_group=0)
         engines.append(engine)

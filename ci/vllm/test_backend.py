@@ -24,7 +24,7 @@ def backend(installed):
 def layer(backend):
     """A layer whose latent row in slot s is all s, and whose picks are positions 0 and 1."""
     impl = backend.Impl(CONFIG.heads, 576, CONFIG.scale, "auto")
-    impl.passes, impl.leads = backend.Passes(CONFIG, torch.device("cpu")), True
+    impl.passes, impl.leads = backend.Passes(CONFIG, {"latent_format": "plain"}, torch.device("cpu"), False), True
     rows = torch.arange(256.0).view(4, 64, 1).expand(-1, -1, 576).bfloat16().contiguous()
     picks = torch.tensor([0, 1, *[-1] * 6], dtype=torch.int32).repeat(8, 1)
     return types.SimpleNamespace(impl=impl, kv_cache=rows, topk_indices_buffer=picks)

@@ -50,6 +50,12 @@ def test_overlap_splits_prefill_and_verify_steps(runs, name):
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
+def test_ranks_share_the_selection_of_prefills_unless_they_overlap(runs, name):
+    shared = set(map(int, re.findall(r"ranks share (\d+) tokens", finished(runs, name).log)))
+    assert bool(shared) == ("sharing" in name) and not shared & {1, 2}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
 def test_one_line_reports_the_takeover(runs, name):
     heads = 8 // LAUNCHES[name].get("tensor_parallel_size", 1)
     latent = re.search("fp8_raw|fp8|plain", name)[0]

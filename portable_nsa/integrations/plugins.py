@@ -1,14 +1,24 @@
-"""What the engines' plugins share: the switch, the choice of kernels, refusals, and hearing of faults."""
+"""What the engines' plugins share: the switch, the choice of kernels, shared selection, refusals and faults."""
 
+import contextlib
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
+
+import torch
 
 import portable_nsa as nsa
 
-SWITCH, KERNELS = "PORTABLE_NSA", "PORTABLE_NSA_KERNELS"
+SWITCH, KERNELS, SHARE = "PORTABLE_NSA", "PORTABLE_NSA_KERNELS", "PORTABLE_NSA_SHARE"
+_OPERATIONS = "plan", "store", "score", "topk", "attend"  # engines accept and commit drafts themselves
+_SHARING = "auto", "always", "never"
+# An H100's seconds for one key of one token, measured at GLM-5's geometry.
+_SCORE_A_HEAD, _TOPK = 0.24e-12, 2.8e-12
+# Assumed for an all-gather: the seconds that any takes, and the bytes a second that a rank receives.
+_LATENCY, _NVLINK, _OTHER_LINK = 40e-6, 200e9, 15e9
+_LEAST_GAIN = 3  # times the exchange, which is only estimated
 
 # By their keys in a checkpoint's config. The engines' code for plain DSA has no way to hand these over.
 _FEATURES = {
@@ -34,7 +44,8 @@ def switch_on(engine: str, versions: Collection[str], take_over: Callable[[], No
         version = __import__(engine.lower()).__version__
         if version.partition("+")[0] not in versions:
             raise nsa.UnsupportedError(f"it supports {engine} {' and '.join(versions)}, but this is {version}")
-        kernels()
+        named_kernels()
+        sharing()
         take_over()
     except Exception as error:
         if not isinstance(error, nsa.UnsupportedError):
@@ -44,13 +55,71 @@ def switch_on(engine: str, versions: Collection[str], take_over: Callable[[], No
         ) from error
 
 
-def kernels() -> str:
-    choice = os.environ.get(KERNELS) or "auto"
+def named_kernels() -> dict[str, str] | None:
+    """The variable, in the syntax of `--kernels`: among OPERATION=NAME pairs, a bare name serves the rest."""
+    if not (text := os.environ.get(KERNELS)):
+        return None
+    items = [item.strip().rpartition("=") for item in text.split(",")]
+    rest = [name for operation, _, name in items if not operation] or ["auto"]
+    if len(rest) > 1:
+        raise nsa.UnsupportedError(f"{KERNELS}: expected one name, or OPERATION=NAME pairs, got {text!r}")
+    choice = dict.fromkeys(_OPERATIONS, rest[0]) | {operation: name for operation, _, name in items if operation}
     try:
         nsa.SparseAttention(nsa.Config.preset("glm-5"), device="cpu", kernels=choice)
     except nsa.InputError as error:
         raise nsa.UnsupportedError(f"{KERNELS}: {error}") from None
     return choice
+
+
+def attention(
+    config: nsa.Config, layout: Mapping[str, Any], fp8_attention: str | None, **settings: Any
+) -> tuple[nsa.SparseAttention, str]:
+    """With the user's kernels, or else `auto`, and the choice in words. It raises if they cannot serve `layout`.
+
+    `fp8_attention` names a provider that computes in fp8, where the engine's own kernel would. It is tried first.
+    """
+    if choice := named_kernels():
+        try:
+            return _tried(config, layout, kernels=choice, **settings), os.environ[KERNELS]
+        except nsa.UnsupportedError as error:
+            raise nsa.UnsupportedError(f"{KERNELS}={os.environ[KERNELS]} cannot serve this launch: {error}") from None
+    if fp8_attention:
+        with contextlib.suppress(nsa.UnsupportedError):
+            return _tried(config, layout, kernels={"attend": fp8_attention}, **settings), f"attend={fp8_attention}"
+    return nsa.SparseAttention(config, **settings), "auto"
+
+
+def _tried(config: nsa.Config, layout: Mapping[str, Any], **settings: Any) -> nsa.SparseAttention:
+    """It has selected and attended for a decode and a prefill step of padding, over a cache of one page."""
+    attn = nsa.SparseAttention(config, **settings)
+    cache = nsa.Cache.allocate(config, 1, device=attn.device, **layout)
+    table = torch.zeros(1, 2 * config.topk // cache.page_size + 1, dtype=torch.int32, device=attn.device)
+    shapes = (config.heads, config.latent_dim + config.rope_dim), (config.index_heads, config.index_dim)
+    for tokens in (1, 16):
+        plan = attn.plan(nsa.Batch.extend(table, [-1], [tokens], page_size=cache.page_size))
+        q, index_q = (table.new_zeros(tokens, *shape, dtype=cache.layout.dtype) for shape in shapes)
+        attn.attend(plan, cache, q, attn.select(plan, cache, index_q, index_q[..., 0].float()))
+    return attn
+
+
+def sharing() -> str:
+    """When the ranks of tensor-parallel attention share a step's selection."""
+    if (mode := os.environ.get(SHARE) or "auto") not in _SHARING:
+        raise nsa.UnsupportedError(f"expected {SHARE} to be one of {', '.join(_SHARING)}, got {mode!r}")
+    return mode
+
+
+def sharing_pays(config: nsa.Config, prefills: Collection[tuple[int, int]], ranks: int, nvlink: bool) -> bool:
+    """For prefills given as their lengths, with the new tokens, and those tokens."""
+
+    def scored(length: int) -> int:
+        """Keys, by a request's first `length` tokens. Those that see at most `topk` positions score none."""
+        return max(0, length * (length + 1) - config.topk * (config.topk + 1)) // 2
+
+    keys, others = sum(scored(length) - scored(length - new) for length, new in prefills), 1 - 1 / ranks
+    exchanged = others * sum(new for _, new in prefills) * config.topk * 4
+    saving = others * keys * (config.index_heads * _SCORE_A_HEAD + _TOPK)
+    return saving >= _LEAST_GAIN * (_LATENCY + exchanged / (_NVLINK if nvlink else _OTHER_LINK))
 
 
 def config(model: Any, tp: int = 1) -> nsa.Config:

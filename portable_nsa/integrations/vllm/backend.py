@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from vllm import envs
+from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.v1.attention import backend
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
@@ -33,12 +34,13 @@ class Metadata:
     slot_mapping: Tensor
     page_size: int
     num_actual_tokens: int
+    prefills: list[tuple[int, int]]  # on the host: the length and the new tokens of each chunk of a prompt
     # The model reads these. Every token takes the sparse path, with its rank's own heads.
     prefill: ClassVar[None] = None
     shardq: ClassVar[None] = None
 
     def batch(self) -> nsa.Batch:
-        """Chunks, decodes, verify and draft steps alike. The host's lengths are only bounds, so none is used."""
+        """Chunks, decodes, verify and draft steps alike. The host's lengths may be only bounds, so none is used."""
         new_lens, tokens = self.query_start_loc.diff(), self.num_actual_tokens
         # A dummy run has lengths that need not fit the table, but no slots.
         unstored = self.slot_mapping.index_select(0, self.query_start_loc[:-1].clamp(max=tokens - 1)) < 0
@@ -52,30 +54,58 @@ class Builder(backend.AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)  # which is abstract
+        self._longest_decode = backend.max_decode_query_len(vllm_config)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         plugins.raise_faults()  # this runs before a replay too, and only the host can raise what a graph found
         step, requests = common_attn_metadata, common_attn_metadata.num_reqs
         lengths = step.query_start_loc[: requests + 1], step.seq_lens[:requests]
         sizes = self.kv_cache_spec.block_size, step.num_actual_tokens
-        return Metadata(step.block_table_tensor, *lengths, step.slot_mapping, *sizes)
+        return Metadata(step.block_table_tensor, *lengths, step.slot_mapping, *sizes, self._prefills(step))
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Metadata:
+        """A graph serves any lengths, so its ranks share nothing."""
+        return dataclasses.replace(self.build(0, common_attn_metadata), prefills=[])
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """vLLM advances its buffers in place, and each draft step plans from them."""
+
+    def _prefills(self, step: Any) -> list[tuple[int, int]]:
+        """The host's bounds are exact for these requests."""
+        if step.max_query_len <= self._longest_decode or step.seq_lens_cpu_upper_bound is None:
+            return []
+        requests = zip(step.seq_lens_cpu_upper_bound.tolist(), step.query_start_loc_cpu.diff().tolist(), strict=False)
+        return [(length, new) for length, new in requests if new > self._longest_decode]
 
 
 class Passes:
     """What the layers of one model share: a SparseAttention, and the plans of the forward passes under way."""
 
-    def __init__(self, config: nsa.Config, device: torch.device) -> None:
-        self.attn = nsa.SparseAttention(
-            config,
-            device=device,
-            kernels=plugins.kernels(),
-            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
-            workspace_bytes=WORKSPACE_BYTES,
+    def __init__(self, config: nsa.Config, layout: dict[str, Any], device: torch.device, overlapped: bool) -> None:
+        # On a B200, vLLM's own kernel for these rows computes in fp8 too.
+        rounds = layout["latent_format"] == "fp8_raw" and current_platform.is_cuda() and not envs.VLLM_BATCH_INVARIANT
+        settings = {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT), "workspace_bytes": WORKSPACE_BYTES}
+        self.attn, self.kernels = plugins.attention(
+            config, layout, "trtllm-fp8" if rounds else None, device=device, **settings
         )
+        # A half's all-gather would run beside the other half's collectives, in an order that ranks need not share.
+        self._sharing = "never" if overlapped else plugins.sharing()
         self._plans: dict[int, dict[tuple[int, int], nsa.Plan]] = {}  # by half, then by table
+
+    @property
+    def ranks(self) -> Any:
+        """vLLM's group of the ranks that may share a selection, or None."""
+        return None if self._sharing == "never" or get_tp_group().world_size == 1 else get_tp_group()
+
+    def group(self, step: Metadata) -> Any:
+        """The process group that shares this step's selection, or None. Every rank decides alike."""
+        if not step.prefills or (ranks := self.ranks) is None:
+            return None
+        # vLLM keeps its own all-reduce only for ranks that are fully linked, or for a pair.
+        all_reduce = getattr(ranks.device_communicator, "ca_comm", None)
+        nvlink = not getattr(all_reduce, "disabled", True) and getattr(all_reduce, "fully_connected", False)
+        pays = plugins.sharing_pays(self.attn.config, step.prefills, ranks.world_size, nvlink)
+        return ranks.device_group if pays or self._sharing == "always" else None
 
     def begin(self) -> None:
         self._plans[dbo_current_ubatch_id()] = {}
@@ -113,7 +143,8 @@ class Impl(backend.MLAAttentionImpl):
         if tokens := step.num_actual_tokens:
             cache = self._cache(keys.kv_cache, "fp8_preshuffled" if keys.uses_shuffled_layout else "fp8")
             queries, picks = index_q[:tokens].to(layer.act_dtype), layer.topk_indices_buffer[:tokens]
-            self.passes.attn.select(self.passes.plan(step), cache, queries, weights[:tokens], out=picks)
+            plan, group = self.passes.plan(step), self.passes.group(step)
+            self.passes.attn.select(plan, cache, queries, weights[:tokens], out=picks, group=group)
 
     def forward_mqa(
         self, q: tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Metadata, layer: Any
@@ -126,8 +157,10 @@ class Impl(backend.MLAAttentionImpl):
     def reserve(self, tokens: int, like: Tensor) -> None:
         """Shows vLLM's memory profile, which runs no attention, what a layer allocates."""
         config = self.passes.attn.config
-        row = config.heads * config.latent_dim + 2 * config.index_heads * config.index_dim
+        row = config.heads * config.latent_dim + 2 * config.index_heads * config.index_dim + 4 * config.topk
         like.new_empty(WORKSPACE_BYTES + tokens * row * like.element_size(), dtype=torch.uint8)
+        if self.leads and (ranks := self.passes.ranks) is not None:  # connecting them takes memory too
+            torch.distributed.all_reduce(like.new_zeros(1), group=ranks.device_group)
 
     def _cache(self, tensor: Tensor, index_format: str | None) -> nsa.Cache:
         """Latent rows, or with a format index keys. vLLM never rotates those, and its scales are powers of two."""

@@ -40,7 +40,7 @@ class Target(stock.DeepseekV32ForCausalLM):
                 vllm.__version__,
                 first.num_heads,
                 first.impl.latent_format,
-                plugins.kernels(),
+                first.impl.passes.kernels,
             )
 
 
@@ -69,7 +69,9 @@ def _connect(model: torch.nn.Module, config: Any, each_leads: bool) -> layers.At
     found = [module for module in model.modules() if isinstance(module, layers.Attention)]
     first, shape = found[0], plugins.config(config.model_config.hf_config)
     shape = dataclasses.replace(shape, heads=first.num_heads, scale=first.scale)
-    passes = Passes(shape, first.topk_indices_buffer.device)
+    layout = {"latent_format": first.impl.latent_format, "dtype": first.act_dtype, "hadamard": False}
+    layout["index_format"] = "fp8_preshuffled" if _VENDOR == "amd" else "fp8"
+    passes = Passes(shape, layout, first.topk_indices_buffer.device, config.parallel_config.use_ubatching)
     for layer in found:
         layer.impl.passes, layer.impl.leads = passes, each_leads or layer is first
     return first
