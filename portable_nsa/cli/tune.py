@@ -25,7 +25,6 @@ from ..tuning import cells
 from ..tuning.search import Outcome, Search
 from ..tuning.workers import Workers
 from . import common, console, files
-from .run import _whole_model
 
 _INDEX_FORMATS = [name for name, each in INDEX_FORMATS.items() if each.fp8]
 _WORKER_BYTES, _MOST_JOBS = 2 << 30, 32
@@ -33,7 +32,7 @@ _WORKER_BYTES, _MOST_JOBS = 2 << 30, 32
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    models = f"{', '.join(_PRESETS)}, a checkpoint folder or a config.json (default: both presets)"
+    models = f"{common.MODELS_HELP} (default: both presets)"
     add("--model", nargs="+", default=list(_PRESETS), metavar="M", help=models)
     add("--tp", nargs="+", type=int, metavar="N", help="for one of N tensor-parallel ranks (default: 8 and 1)")
     add("--latent-format", nargs="+", choices=LATENT_FORMATS, help="(default: all that the model allows)")
@@ -79,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _configs(args: argparse.Namespace) -> Iterator[Config]:
-    for whole in map(_whole_model, args.model):
+    for whole in (common.model_config(name, 1) for name in args.model):
         yield from (whole._shard(tp) for tp in args.tp or (math.gcd(8, whole.heads), 1))
 
 
