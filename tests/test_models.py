@@ -4,6 +4,7 @@ Their results are checked by the conformance cases under `models/`.
 """
 
 import copy
+import json
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import torch
 
 import portable_nsa as nsa
 from portable_nsa import ops
+from portable_nsa.cli import main
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.cases.model_scene import ModelScene
 from portable_nsa.conformance.cases.models import SMALL
@@ -230,10 +232,11 @@ def test_results_go_where_the_caller_wants_them(device):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_an_empty_step_warming_and_explaining_write_nothing(name):
-    scene, plans, i = scene_of(name)
+    scene, plans, i = scene_of(name, window_table=True)
     before, selects = scene.cache.latent.clone(), scene.config.topk > 0
+    window = scene.window and ((plans.window, scene.window) if selects else scene.window)
     index = (i.index_q, i.index_k, i.index_weights) if selects else (None,) * 3
-    scene.attn.warm(plans.main, scene.cache, i.q, i.latent, *index, window=scene.window, sink=scene.sink)
+    scene.attn.warm(plans.main, scene.cache, i.q, i.latent, *index, window=window, sink=scene.sink)
     for rows in (0, 3):
         results = scene.run(scene.plans(scene.batches(Step([], []))), type(i)(*(each[:rows] for each in i)))
         assert len(results["out"]) == rows and not results["out"].any()
@@ -266,3 +269,34 @@ def test_a_compiled_layer_gives_the_eager_bits(name):
         assert torch.equal(got[key], expected), key
     assert torch.equal(twin.cache.latent, scene.cache.latent)
     assert scene.state is None or torch.equal(twin.state, scene.state)
+
+
+SMALL_V4 = {"model_type": "deepseek_v4", "num_attention_heads": 2, "head_dim": 128, "sliding_window": 8}
+SMALL_V4 |= {"index_topk": 8, "index_n_heads": 4, "index_head_dim": 32, "num_hidden_layers": 1, "compress_ratios": [4]}
+SMALL_V41 = SMALL_V4 | {"compress_ratios": [1], "kv_source_layer_ids": [0], "index_source_layer_ids": [0]}
+SMALL_V41 |= {"candidate_source_layer_id": 0, "candidate_topk_blocks": 4, "candidate_block_size": 8}
+SMALL_FLASH = {key: SMALL_V4[key] for key in SMALL_V4 if key.startswith(("index", "num"))} | {"index_kpool": 4}
+SMALL_FLASH |= {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 0}
+
+
+def run_job(model, folder, *options):
+    (folder / "config.json").write_text(json.dumps(model))
+    return main(["run", "--model", str(folder), "--context", "90", "--requests", "3", "--new-tokens", "16", *options])
+
+
+@pytest.mark.parametrize("model", [SMALL_FLASH, SMALL_V4, SMALL_V41], ids=["glm-5.3-flash", "v4", "v4.1"])
+def test_run_serves_and_audits_these_models(model, tmp_path, capsys):
+    assert run_job(model, tmp_path, "--tbo") == 0
+    assert "PASSED" in capsys.readouterr().out
+    assert run_job(model, tmp_path, "--tree") != 0
+    assert "verifies only chains" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "fault"), [(SMALL_V4, "stale_ring"), (SMALL_FLASH, "key_off_by_one"), (SMALL_V41, "candidates_ignored")]
+)
+def test_run_fails_for_a_planted_fault(model, fault, tmp_path, capsys, monkeypatch):
+    planner = replace(RIGHT["plan"], extensions=SMALL_KERNELS._replace(**PLANTED[fault][1]))
+    kernels = f"reference,plan={installed(monkeypatch, f'run_{fault}', {'plan': planner})}"
+    assert run_job(model, tmp_path, "--device", "cpu", "--kernels", kernels) == 1
+    assert "FAILED" in capsys.readouterr().out

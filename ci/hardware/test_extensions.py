@@ -16,7 +16,7 @@ from . import steps
 from .cards import CARDS
 from .resources import resources
 
-EMULATED = "longcat-passes v4.1-blocks-passes v4-ratio-4-mixed v4-ratio-4-pool v4-ratio-128-pool stale-ring".split()  # noqa: SIM905
+EMULATED = "longcat-mixed v4.1-blocks-mixed v4-ratio-4-pool stale-ring".split()  # noqa: SIM905
 
 
 def serve():

@@ -13,29 +13,32 @@ from torch import Tensor
 
 from .. import Cache, Config, SparseAttention, table_width
 from ..batch import MAX_TREE_NODES
-from ..config import _PRESETS
+from ..config import _EXTENDED_PRESETS, _PRESETS
 from ..contract.formats import INDEX_FORMATS, LATENT_FORMATS
 from ..demo import phases
+from ..demo.extended import ExtendedServer
 from ..demo.model import Drafter
 from ..demo.server import Server
 from ..devices.target import current
-from ..errors import InputError
-from ..inputs import arguments
+from ..errors import InputError, UnsupportedError
+from ..inputs import arguments, pretrained
 from ..reference.compare import ATTENTION_TOLERANCE, SCORE_TOLERANCE, Mismatch
 from . import common
 
 FORMAT, VERSION = "portable-nsa-run", 1
-_MAX_CONTEXT, _MAX_REQUESTS, _PAGE_SIZE = 1 << 20, 1 << 14, 64
+_MAX_CONTEXT, _MAX_REQUESTS = 1 << 20, 1 << 14
+_PAGE_ROWS, _MAX_PAGE_SIZE = 64, 256
+_MODELS = (*_PRESETS, *_EXTENDED_PRESETS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--model", default="glm-5", help=f"{', '.join(_PRESETS)}, a checkpoint folder or a config.json (default: glm-5)"
-    )
+    add("--model", default="glm-5", help=f"{', '.join(_MODELS)}, a checkpoint folder or a config.json (default: glm-5)")
     add("--tp", type=int, metavar="N", help="run one of N tensor-parallel ranks (default: 8, if it divides the heads)")
     add("--requests", type=int, metavar="N", help="requests in the batch (default: 32 on a GPU, 3 on a CPU)")
-    add("--context", type=int, metavar="N", help="the context limit (default: 32768 on a GPU, top-k + 256 on a CPU)")
+    add(
+        "--context", type=int, metavar="N", help="the context limit (default: 32768 on a GPU, the picks + 256 on a CPU)"
+    )
     add("--new-tokens", type=int, metavar="N", help="each request's budget (default: 64 on a GPU, 24 on a CPU)")
     add("--drafts", type=int, default=4, metavar="N", help="tokens verified at once, root included (default: 4)")
     add("--tree", action="store_true", help="draft a binary tree instead of a chain")
@@ -61,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
     with current(device), torch.no_grad():
         attn = SparseAttention(config, device=device, kernels=kernels)
         cache, table = _allocate(config, limits, job, device)
-        server = Server(attn, cache, table, prompts, torch.tensor(limits, device=device), kernels, args.tbo)
+        served = attn, cache, table, prompts, torch.tensor(limits, device=device), kernels, args.tbo
+        server = ExtendedServer(*served, args.drafts) if config._extensions() else Server(*served)
         say(f"{common.headline(environment)}\n{_describe_job(config, job)}\n")
         chunk_size = 8192 if device.type == "cuda" else 1024
         try:
@@ -86,12 +90,14 @@ def _settle(args: argparse.Namespace, on_gpu: bool) -> tuple[Config, dict[str, A
         return arguments.integer(f"--{name.replace('_', '-')}", default if value is None else value, low, high)
 
     whole = _whole_model(args.model)
+    if args.tree and (rules := whole._extensions()):
+        raise UnsupportedError(f"--tree: a model with {', '.join(rules)} verifies only chains")
     tp = option("tp", math.gcd(8, whole.heads), 1)
     return whole._shard(tp), {
         "model": args.model,
         "tp": tp,
         "requests": option("requests", 32 if on_gpu else 3, 1, _MAX_REQUESTS),
-        "context": option("context", 32768 if on_gpu else whole.topk + 256, 2, _MAX_CONTEXT),
+        "context": option("context", 32768 if on_gpu else whole.max_picks * whole.stride + 256, 2, _MAX_CONTEXT),
         "new_tokens": option("new_tokens", 64 if on_gpu else 24, 1),
         "drafts": option("drafts", 4, 1, MAX_TREE_NODES),
         **{name: getattr(args, name) for name in ("tree", "tbo", "latent_format", "index_format", "kernels")},
@@ -99,11 +105,16 @@ def _settle(args: argparse.Namespace, on_gpu: bool) -> tuple[Config, dict[str, A
 
 
 def _whole_model(name: str) -> Config:
-    if name.lower() in _PRESETS:
+    if name.lower() in _MODELS:
         return Config.preset(name.lower())
     if not name or not os.path.lexists(os.path.expanduser(name)):
-        raise InputError(f"--model: expected {', '.join(_PRESETS)}, or the path of a checkpoint, got {name!r}")
-    return Config.from_pretrained(Path(name))
+        raise InputError(f"--model: expected {', '.join(_MODELS)}, or the path of a checkpoint, got {name!r}")
+    if not pretrained.needs_layers(Path(name)):
+        return Config.from_pretrained(Path(name))
+    selecting = [layer.config for layer in Config.layers(Path(name)) if layer.config and layer.keys is not None]
+    if not selecting:
+        raise InputError(f"--model: expected a checkpoint with a layer that selects, got {name!r}")
+    return selecting[-1]
 
 
 def _prompts(requests: int, context: int, budget: int) -> list[int]:
@@ -115,9 +126,12 @@ def _prompts(requests: int, context: int, budget: int) -> list[int]:
 
 def _allocate(config: Config, limits: list[int], job: dict[str, Any], device: torch.device) -> tuple[Cache, Tensor]:
     """A cache with just the pages that the requests can reach, and a table that scatters them."""
-    widths = [table_width(limit, num_draft_tokens=job["drafts"], page_size=_PAGE_SIZE) for limit in limits]
-    formats = {"latent_format": job["latent_format"], "index_format": job["index_format"]}
-    page_bytes = sum(field.nbytes for field in Cache.allocate(config, 1, device="cpu", **formats)._fields())
+    size = min(_PAGE_ROWS, _MAX_PAGE_SIZE // config.ratio) * config.ratio
+    widths = [table_width(limit, num_draft_tokens=job["drafts"], page_size=size) for limit in limits]
+    formats = {"latent_format": job["latent_format"], "index_format": job["index_format"], "page_size": size}
+    page_bytes = sum(
+        Cache.page_bytes(each, **formats) for each in [config, *([config.sliding] if config.window else [])]
+    )
     if device.type == "cuda":
         memory = torch.cuda.mem_get_info(device)[0]
     else:
@@ -127,17 +141,18 @@ def _allocate(config: Config, limits: list[int], job: dict[str, Any], device: to
             f"--requests, --context: the cache needs {needed / 2**30:.1f} GiB, but {device} has {memory / 2**30:.1f}"
         )
     pages = torch.randperm(sum(widths), dtype=torch.int32, generator=torch.Generator().manual_seed(2))
-    width = table_width(job["context"], num_draft_tokens=job["drafts"])
+    width = table_width(job["context"], num_draft_tokens=job["drafts"], page_size=size)
     table = torch.full((len(limits), width), -1, dtype=torch.int32)
     for row, own in zip(table, pages.split(widths), strict=True):
         row[: len(own)] = own
-    return Cache.allocate(config, sum(widths), page_size=_PAGE_SIZE, device=device, **formats), table.to(device)
+    return Cache.allocate(config, sum(widths), device=device, **formats), table.to(device)
 
 
 def _describe_job(config: Config, job: dict[str, Any]) -> str:
     drafts = f"{'trees' if job['tree'] else 'chains'} of {job['drafts']}{', in two halves' if job['tbo'] else ''}"
     return (
-        f"{job['model']}, TP {job['tp']}: {config.heads} heads, {config.index_heads} index heads, top-k {config.topk}\n"
+        f"{job['model']}, TP {job['tp']}: {config.heads} heads, {config.index_heads} index heads, top-k {config.topk}"
+        f"{''.join(f', {rule}' for rule in config._extensions())}\n"
         f"{job['requests']} requests with prompts of {min(job['prompts'])} to {max(job['prompts'])} tokens, "
         f"a context limit of {job['context']}, {drafts}"
     )

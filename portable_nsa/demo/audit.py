@@ -9,7 +9,7 @@ from ..reference.compare import ATTENTION_TOLERANCE, SCORE_TOLERANCE, Mismatch
 from .model import Drafter
 from .server import Attended, Server, Verified
 
-_RECENT_ROWS = 256
+RECENT_ROWS = 256
 
 
 class Audit:
@@ -49,7 +49,7 @@ class Audit:
         for request, length in enumerate(server.lengths.tolist()):
             if not length:
                 continue
-            positions = torch.arange(max(0, length - _RECENT_ROWS), length, device=server.cache.device)
+            positions = torch.arange(max(0, length - RECENT_ROWS), length, device=server.cache.device)
             slots = server.table[request, positions // size] * size + positions % size
             rows = self._rebuilt(server.history[request], positions, positions)
             for read in (formats.read_latent, formats.read_index):

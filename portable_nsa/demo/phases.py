@@ -12,6 +12,7 @@ import torch
 from ..ops import Problem
 from ..runtime import dispatch
 from .audit import Audit
+from .extended import ExtendedAudit, ExtendedServer
 from .model import Drafter
 from .server import Server
 
@@ -27,8 +28,12 @@ def serve(server: Server, chunk_size: int, drafter: Drafter) -> Iterator[Phase]:
     yield _generate("verify", server, drafter, itertools.count())
 
 
+def _audit(server: Server) -> Audit:
+    return (ExtendedAudit if isinstance(server, ExtendedServer) else Audit)(server)
+
+
 def _prefill(server: Server, size: int) -> Phase:
-    step, chunks, audit = server.prefiller(size), list(server.chunks(size)), Audit(server)
+    step, chunks, audit = server.prefiller(size), list(server.chunks(size)), _audit(server)
     seconds: list[float] = []
     for number, chunk in enumerate(chunks):
         with _timed(server, seconds.append):
@@ -39,7 +44,7 @@ def _prefill(server: Server, size: int) -> Phase:
 
 
 def _generate(name: str, server: Server, drafter: Drafter, steps: Iterable[int]) -> Phase:
-    step, audit, tokens, turns = server.verifier(drafter), Audit(server), 0, 0
+    step, audit, tokens, turns = server.verifier(drafter), _audit(server), 0, 0
     seconds: list[float] = []
     for number in steps:
         if not (live := int((server.budgets > 0).sum())):

@@ -77,13 +77,15 @@ class Server:
 
     def prefiller(self, size: int) -> Callable[[list[tuple[int, int, int]]], Attended]:
         """Runs one of `chunks(size)`."""
-        idle, requests = Batch.extend(self.table, [], []), len(self.prompts)
+        idle, requests = Batch.extend(self.table, [], [], page_size=self.cache.page_size), len(self.prompts)
         plans = [self.attn.plan(half, max_requests=requests, max_tokens=size) for half in self._halves(idle)]
         self.plans = plans
 
         def step(chunk: list[tuple[int, int, int]]) -> Attended:
             rows, prefixes, new_lens = zip(*chunk, strict=True)
-            halves = self._halves(Batch.extend(self.table, prefixes, new_lens, rows=rows))
+            halves = self._halves(
+                Batch.extend(self.table, prefixes, new_lens, page_size=self.cache.page_size, rows=rows)
+            )
             tokens = torch.cat([self.history[row, prefix : prefix + new] for row, prefix, new in chunk])
             results = self._layer(plans, halves, tokens, lambda plan, half, attended: attended)
             return Attended(*map(_joined, zip(*results, strict=True)))
@@ -93,8 +95,9 @@ class Server:
     def verifier(self, drafter: Drafter) -> Callable[[], Verified]:
         """Drafts, verifies, accepts and commits: on a GPU, as one graph. With one node that is a decode step."""
         prefixes, nodes = torch.full_like(self.lengths, -1), drafter.nodes
+        parents = drafter.parents if drafter.tree else None
         halves = self._halves(
-            Batch.verify(self.table, prefixes, nodes, parents=drafter.parents if drafter.tree else None)
+            Batch.verify(self.table, prefixes, nodes, parents=parents, page_size=self.cache.page_size)
         )
         plans = self.plans = [self.attn.plan(half) for half in halves]
 
@@ -132,17 +135,22 @@ class Server:
         # Both halves store before either selects, since the cut may fall inside a request.
         for plan, half in zip(plans, halves, strict=True):
             plan.update(half)
-            where = tokens[half.token_slice], plan.positions[: half.num_tokens]
-            self.attn.store(plan, self.cache, self.model.latent(*where), self.model.index_k(*where))
+            self._store(plan, tokens[half.token_slice], plan.positions[: half.num_tokens])
         results = []
         for number, (plan, half) in enumerate(zip(plans, halves, strict=True)):
             with self._forked(number):
-                q, index_q, weights = self.model.queries(tokens[half.token_slice])
-                picks = self.attn.select(plan, self.cache, index_q, weights)
-                results.append(then(plan, half, Attended(picks, self.attn.attend(plan, self.cache, q, picks))))
+                results.append(then(plan, half, self._attend(plan, tokens[half.token_slice])))
         for stream in self._streams:
             torch.cuda.current_stream().wait_stream(stream)
         return results
+
+    def _store(self, plan: Plan, tokens: Tensor, positions: Tensor) -> None:
+        self.attn.store(plan, self.cache, self.model.latent(tokens, positions), self.model.index_k(tokens, positions))
+
+    def _attend(self, plan: Plan, tokens: Tensor) -> Attended:
+        q, index_q, weights = self.model.queries(tokens)
+        picks = self.attn.select(plan, self.cache, index_q, weights)
+        return Attended(picks, self.attn.attend(plan, self.cache, q, picks))
 
     def _forked(self, number: int) -> contextlib.AbstractContextManager[object]:
         if not self._streams:

@@ -55,16 +55,23 @@ _ROPE_KEYS = {
 def one_geometry(source: Any) -> dict[str, Any]:
     """The arguments of the one `Config` that describes every layer that selects."""
     model = text_model(source)
-    reason = None
-    if is_compressed(model):
-        reason = "its layers compress their rows by different ratios (compress_ratios)"
-    elif (without := without_rope(model)) and model.get("qk_rope_head_dim"):
-        reason = f"{without[0]} leaves some layers without RoPE"
-    elif model.get("indexer_ssmax_scaling"):
-        reason = "indexer_ssmax_scaling asks for SSMax, which each layer must apply to its own index queries"
-    if reason:
+    if reason := _why_no_one_geometry(model):
         raise InputError(f"{name_of(model)}: {reason}, so no one Config describes it. Use Config.layers")
     return geometry(model)
+
+
+def needs_layers(source: Any) -> bool:
+    return _why_no_one_geometry(text_model(source)) is not None
+
+
+def _why_no_one_geometry(model: Mapping[str, Any]) -> str | None:
+    if is_compressed(model):
+        return "its layers compress their rows by different ratios (compress_ratios)"
+    if (without := without_rope(model)) and model.get("qk_rope_head_dim"):
+        return f"{without[0]} leaves some layers without RoPE"
+    if model.get("indexer_ssmax_scaling"):
+        return "indexer_ssmax_scaling asks for SSMax, which each layer must apply to its own index queries"
+    return None
 
 
 def text_model(source: Any) -> Mapping[str, Any]:

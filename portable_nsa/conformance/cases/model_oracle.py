@@ -30,8 +30,8 @@ def scores(config: Config, keys: Tensor, index_q: Tensor, weights: Tensor) -> Te
     return weights.double() @ (index_q.double() @ own.T).relu()
 
 
-def check_picks(who: str, config: Config, tokens: int, scores: Tensor, picks: Tensor, within: Tensor | None) -> None:
-    """`picks` are the token's valid ones."""
+def check_picks(who: str, config: Config, tokens: int, scores: Tensor, picks: Tensor, within: Tensor | None) -> float:
+    """`picks` are the token's valid ones. Returns how far the worst lies on the wrong side of the cut."""
     rows, size = tokens // config.stride, config.pool
     picked = _marked(f"picks of {who}", picks, rows)
     forced = torch.arange(rows, device=picks.device)
@@ -41,7 +41,7 @@ def check_picks(who: str, config: Config, tokens: int, scores: Tensor, picks: Te
     if (missing := forced & ~picked).any():
         raise Mismatch(f"picks of {who}: row {int(missing.nonzero()[0])} needs no score, and was left out")
     if forced.all():
-        return
+        return 0.0
     groups = picked[: len(scores) * size].view(-1, size)
     if (torn := groups.any(1) != groups.all(1)).any():
         raise Mismatch(f"picks of {who}: only some rows of key {int(torn.nonzero()[0])} were picked")
@@ -49,7 +49,7 @@ def check_picks(who: str, config: Config, tokens: int, scores: Tensor, picks: Te
         blocks = torch.arange(len(scores), device=picks.device) // config.block_size
         scores = scores.masked_fill(~torch.isin(blocks, within), -torch.inf)
     first = config.initial // size
-    _check_cut(f"picks of {who}", scores[first:], groups[first:, 0], config.topk)
+    return _check_cut(f"picks of {who}", scores[first:], groups[first:, 0], config.topk)
 
 
 def check_blocks(who: str, config: Config, scores: Tensor, blocks: Tensor) -> None:
@@ -87,9 +87,10 @@ def _marked(what: str, picks: Tensor, count: int) -> Tensor:
     return torch.zeros(count, dtype=torch.bool, device=picks.device).index_fill_(0, picks.long(), True)
 
 
-def _check_cut(what: str, scores: Tensor, picked: Tensor, k: int) -> None:
+def _check_cut(what: str, scores: Tensor, picked: Tensor, k: int) -> float:
     eligible = scores > -torch.inf
     if (picked & ~eligible).any() or int(picked.sum()) != min(k, int(eligible.sum())):
         raise Mismatch(f"{what}: {int(picked.sum())} were chosen by score, expected {k} of those that are eligible")
     if not (error := float(cut_errors(scores[None], picked[None], k).max())) <= SCORE_TOLERANCE:
         raise Mismatch(f"{what}: one lies {error:.3g} of the largest score on the wrong side of the cut")
+    return error

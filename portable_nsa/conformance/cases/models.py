@@ -42,9 +42,9 @@ def _mixed(subject: Subject, model: Model) -> None:
 def _rejects_drafts(subject: Subject, model: Model, prefixes: list[int]) -> None:
     """Each request keeps 1 to 4 of its drafts, and nothing is rolled back."""
     scene = ModelScene(subject, model, prefixes)
-    for number in range(4):
+    for number in range(1, 4):
         scene.step(Step(prefixes, 4))
-        prefixes = [prefix + 1 + number * request % 4 for request, prefix in enumerate(prefixes)]
+        prefixes = [prefix + 1 + (number + 3 * request) % 4 for request, prefix in enumerate(prefixes)]
     scene.step(Step(prefixes, 1))
 
 
@@ -99,10 +99,11 @@ def _replays(subject: Subject, model: Model) -> None:
 for _name, _model in SMALL.items():
     GROUP.add(f"{_name}-mixed", _mixed, _model)
     GROUP.add(f"{_name}-split", _splits, _model, size=Size.MEDIUM)
+    GROUP.add(f"{_name}-drafts", _rejects_drafts, _model, [125, 249], size=Size.MEDIUM)
     GROUP.add(f"{_name}-replay", _replays, _model, graph=True)
 for _name, _model in REAL.items():
     _context = 17021 if _model.config.blocks else 4093
-    GROUP.add(f"{_name}-drafts", _rejects_drafts, _model, [_context, 2046, 125], size=Size.MEDIUM)
+    GROUP.add(f"{_name}-serving-drafts", _rejects_drafts, _model, [_context, 2046, 125], size=Size.LARGE)
     GROUP.add(f"{_name}-prefill", _prefills, _model, _context - 4093, 2301, 1, 1799, size=Size.LARGE)
 for _name in ("glm-5.3-flash", "v4-ratio-4", "v4-ratio-128", "v4.1-blocks"):
     _whole = replace(REAL[_name], config=replace(REAL[_name].config, heads=64), latent="plain")
