@@ -226,6 +226,12 @@ def test_hoppers_table_covers_every_call_and_follows_the_cards_units():
     assert "many_heads" not in launch(132, operation="attend", heads=heads, format="fp8_raw", tokens=256)
 
 
+def test_a_model_with_further_rules_is_measured_as_its_kernels_see_it(restart, monkeypatch):
+    monkeypatch.setattr(cells, "cells", asked := mock.Mock(side_effect=nsa.InputError("far enough")))
+    assert main(["tune", "--device", "cpu", "--jobs", "1", "--model", "deepseek-v4", "--tp", "4"]) == 2
+    assert asked.call_args.args[1] == [nsa.Config(heads=16, index_heads=64, scale=512**-0.5, topk=512, rope_dim=0)]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

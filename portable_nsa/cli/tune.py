@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ..config import _PRESETS, Config
+from ..config import _EXTENDED_PRESETS, _PRESETS, Config
 from ..contract.formats import INDEX_FORMATS, LATENT_FORMATS
 from ..devices import target
 from ..devices.target import Target, current
@@ -27,12 +27,13 @@ from ..tuning.workers import Workers
 from . import common, console, files
 
 _INDEX_FORMATS = [name for name, each in INDEX_FORMATS.items() if each.fp8]
+_MODELS = f"{', '.join(_PRESETS | _EXTENDED_PRESETS)}, a checkpoint folder or a config.json"
 _WORKER_BYTES, _MOST_JOBS = 2 << 30, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    models = f"{common.MODELS_HELP} (default: both presets)"
+    models = f"{_MODELS} (default: {' and '.join(_PRESETS)})"
     add("--model", nargs="+", default=list(_PRESETS), metavar="M", help=models)
     add("--tp", nargs="+", type=int, metavar="N", help="for one of N tensor-parallel ranks (default: 8 and 1)")
     add("--latent-format", nargs="+", choices=LATENT_FORMATS, help="(default: all that the model allows)")
@@ -78,8 +79,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _configs(args: argparse.Namespace) -> Iterator[Config]:
-    for whole in (common.model_config(name, 1) for name in args.model):
-        yield from (whole._shard(tp) for tp in args.tp or (math.gcd(8, whole.heads), 1))
+    """Each kind of layer, as the kernels see it."""
+    for name in args.model:
+        if name.lower() in _PRESETS | _EXTENDED_PRESETS:
+            kinds = [Config.preset(name.lower())]
+        elif name and os.path.lexists(os.path.expanduser(name)):
+            kinds = [layer.config for layer in Config.layers(name) if layer.config]
+        else:
+            raise InputError(f"--model: expected {_MODELS}, got {name!r}")
+        for whole in dict.fromkeys(kind._basic() for kind in kinds):
+            yield from (whole._shard(tp) for tp in args.tp or (math.gcd(8, whole.heads), 1))
 
 
 def _suits(latent_format: str, configs: list[Config]) -> bool:
@@ -91,7 +100,8 @@ def _suits(latent_format: str, configs: list[Config]) -> bool:
 
 
 def _default_jobs(device: torch.device) -> int:
-    return max(1, min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES, _MOST_JOBS))
+    return max(1, min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info(device)[0] // _MODELS = f"{', '.join(_PRESETS | _EXTENDED_PRESETS)}, a checkpoint folder or a config.json"
+_WORKER_BYTES, _MOST_JOBS))
 
 
 @contextlib.contextmanager
