@@ -100,8 +100,7 @@ def _suits(latent_format: str, configs: list[Config]) -> bool:
 
 
 def _default_jobs(device: torch.device) -> int:
-    return max(1, min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info(device)[0] // _MODELS = f"{', '.join(_PRESETS | _EXTENDED_PRESETS)}, a checkpoint folder or a config.json"
-_WORKER_BYTES, _MOST_JOBS))
+    return max(1, min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES, _MOST_JOBS))
 
 
 @contextlib.contextmanager
