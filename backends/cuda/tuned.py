@@ -51,13 +51,15 @@ def settings(target: Target) -> Settings:
 
 
 def _topk(crowded: bool) -> Tiling:
-    return Tiling(keys=4096, warps=4, stages=1, occupancy=4) if crowded else Tiling(8192, 8, stages=1, occupancy=1)
+    return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128})
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
     """Nothing overlaps a program's sums with its own products, so three programs share a multiprocessor."""
     if key_bytes > 128:
         return Tiling(keys=64, warps=4, stages=3, occupancy=2, heads=128)
+    if columns == 128:  # memory is then the limit, and a deeper pipeline gains more
+        return Tiling(keys=64, warps=4, stages=9, occupancy=2, heads=128)
     return Tiling(keys=64, warps=4, stages=5, occupancy=3, heads=128, options={"maxnreg": 168})
 
 
@@ -75,12 +77,14 @@ def _attend_without_fp8(default: Callable[..., Tiling], heads: int, latent_forma
 
 
 def _attend_hopper(default: Callable[..., Tiling], heads: int, latent_format: str, crowded: bool) -> Tiling:
+    if latent_format == "plain" and heads == 16:
+        return Tiling(keys=32, warps=4, stages=5, occupancy=2, heads=16, head_rows=True)
+    if latent_format == "fp8" and heads >= 64:
+        return default(heads, latent_format, crowded)._replace(stages=3)
     if latent_format == "plain" or heads >= 32:
         return default(heads, latent_format, crowded)
     # Triton 3.6 keeps 8 heads on mma.sync. Later releases take wgmma from 64 keys up, which spills.
-    if crowded or not triton.__version__.startswith("3.6."):
-        return Tiling(keys=32, warps=2, stages=2, occupancy=4, heads=8)
-    return Tiling(keys=64, warps=4, stages=2, occupancy=2, heads=8)
+    return Tiling(keys=64 if triton.__version__.startswith("3.6.") else 32, warps=4, stages=2, occupancy=2, heads=8)
 
 
 def _attend_blackwell(heads: int, latent_format: str, crowded: bool) -> Tiling:

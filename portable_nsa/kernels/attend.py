@@ -185,9 +185,9 @@ def _attend(
         if not agree:
             tl.store(served + token, 0, token < limit)
             return
-        count, written = tl.max(counts, 0), (head < heads) & (token < limit)
+        count = tl.max(counts, 0)
     else:
-        token, written = group, head < heads
+        token = group
         if served is not None and tl.load(served + token, token < limit, 0) != 0:
             return
         count = attend_slots.find(facts, picks + token * pick_stride, token, limit, width, part * split, split, found)
@@ -272,6 +272,8 @@ def _attend(
 
     total = tl.sum(totals, KEY_AXIS)
     if TOKENS > 1:
+        lanes += count >> 31  # an unseen zero, so that these are worked out afresh: the loop has no spare register
+        token, head = group * TOKENS + lanes // HEADS, (lanes % HEADS).to(tl.int64)
         # A weight of 0 does not cancel a NaN in a neighbour's row. Such tokens are left to the next launch.
         spoilt = 0
         for way in tl.static_range(TILES * WAYS):
@@ -279,6 +281,7 @@ def _attend(
         tl.store(served + token, 1 - spoilt, token < limit)
         if spoilt:
             return
+    written = (head < heads) & (token < limit) if TOKENS > 1 else head < heads
     log_sum = base + tl.log2(total)
     share = tl.where(total == 0, 0.0, (1 / _FOLD if FOLDED else 1.0) / total)
     if parts is None:

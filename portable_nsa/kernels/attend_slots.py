@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .visibility import locate_picks
+from .visibility import locate_picks, seen_length
 
 _PICKS = tl.constexpr(512)  # turned into slots at once
 
@@ -44,7 +44,8 @@ def find_together(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Lists the slots of several tokens as one. Returns each one's count, and whether its slots start that list."""
     token = first_token + tl.arange(0, TOKENS)[:, None]
-    counts, first, differ = tl.zeros((TOKENS,), tl.int32), 0, 0
+    # Tokens that see more than they pick hardly ever agree.
+    counts, first, differ = tl.zeros((TOKENS,), tl.int32), 0, (seen_length(facts, first_token, True) > width).to(tl.int32)
     while (first < split) & (differ == 0):
         place = first + tl.arange(0, _PICKS)
         pick = tl.load(picks + token * pick_stride + place[None, :], (token < limit) & (place < width)[None, :], -1)

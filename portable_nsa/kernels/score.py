@@ -122,7 +122,8 @@ def _score(
     STAGES: tl.constexpr,
     PDL_WAIT: tl.constexpr,
 ) -> None:
-    if PDL_WAIT is not None:
+    # After the launch that quantises the queries the plan is whole, so it can be read while that launch runs.
+    if PDL_WAIT is not None and FORMAT == "plain":
         PDL_WAIT()
     group_sizes, tile_starts, tile_stops, score_offsets, pass_starts = schedule
     # Queries may cover fewer tokens than the plan holds.
@@ -131,14 +132,18 @@ def _score(
     pass_tiles = tl.maximum(pass_stop - pass_start, 0).to(tl.int64)
     tile = pass_start + (pass_tiles * tl.program_id(0) // tl.num_programs(0)).to(tl.int32)
     last_tile = pass_start + (pass_tiles * (tl.program_id(0) + 1) // tl.num_programs(0)).to(tl.int32)
-    dims, members, columns = tl.arange(0, WIDTH), tl.arange(0, MEMBERS), tl.arange(0, MEMBERS * HEADS)
-    column_member, head = columns // RUN % MEMBERS, (columns // (RUN * MEMBERS) * RUN + columns % RUN).to(tl.int64)
+    dims = tl.arange(0, WIDTH)
     while tile < last_tile:
         leader = _first_above(tile_stops, num_tokens, tile)
         size = tl.minimum(tl.load(group_sizes + leader), num_tokens - leader)
         first_tile, stop_tile = tl.load(tile_starts + leader), tl.minimum(tl.load(tile_stops + leader), last_tile)
         row = tl.load(facts.rows + leader)
+        # Here and in the search, a zero that the compiler cannot see keeps it from hoisting what would then spill.
+        members, columns = tl.arange(0, MEMBERS) + (leader >> 31), tl.arange(0, MEMBERS * HEADS) + (leader >> 31)
+        column_member, head = columns // RUN % MEMBERS, columns // (RUN * MEMBERS) * RUN + columns % RUN
 
+        if PDL_WAIT is not None:
+            PDL_WAIT()
         reach, parts = 0, ()
         for part in tl.static_range(PARTS):
             token, member = leader + part * MEMBERS + members, part * MEMBERS + members < size
@@ -146,9 +151,9 @@ def _score(
             reach = tl.maximum(reach, tl.max(seen, 0))
             outputs = scratch + tl.load(score_offsets + token, member, 0).to(tl.int64) * _TILE
             owner = (leader + part * MEMBERS + column_member).to(tl.int64)
-            real = (owner < leader + size) & (head < heads)
-            weight = tl.load(weights + owner * weight_token_stride + head * weight_head_stride, real, 0.0)
-            starts = queries[0] + owner * queries[1] + head * queries[2]
+            real = (part * MEMBERS + column_member < size) & (head < heads)
+            weight = tl.load(weights + owner * weight_token_stride + head.to(tl.int64) * weight_head_stride, real, 0.0)
+            starts = queries[0] + owner * queries[1] + head.to(tl.int64) * queries[2]
             query = _load(starts[None, :] + dims[:, None], real[None, :] & (dims < DIM)[:, None], FORMAT, FNUZ, NATIVE)
             parts += ((query, weight.to(tl.float32), seen, outputs, branch_of(facts, token, member)),)
 
@@ -170,6 +175,8 @@ def _score(
                 _score_part(parts[part], keys, scales, position[:, None], stored[:, None], MEMBERS, RUN)
         raise_fault(facts.faults, SLOT_FAULT, lost, row)
         tile = stop_tile
+    if PDL_WAIT is not None:  # no program may end before the previous kernel has
+        PDL_WAIT()
 
 
 @triton.jit
@@ -198,7 +205,7 @@ def _first_above(ascending: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl
     start, stop = 0, count
     while start < stop:
         step = tl.cdiv(stop - start, _PROBES)
-        probe = start + (tl.arange(0, _PROBES) + 1) * step - 1
+        probe = start + (tl.arange(0, _PROBES) + 1 + (bound >> 31)) * step - 1
         start += step * tl.sum((tl.load(ascending + probe, probe < stop, bound + 1) <= bound).to(tl.int32), 0)
         stop = tl.minimum(stop, start + step - 1)
     return start

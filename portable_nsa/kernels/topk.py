@@ -100,7 +100,8 @@ def _topk(
     STAGES: tl.constexpr,
     PDL_WAIT: tl.constexpr,
 ) -> None:
-    if PDL_WAIT is not None:
+    # Packed scores come from a kernel that started after the plan was whole, so the plan can be read while it runs.
+    if PDL_WAIT is not None and score_offsets is None:
         PDL_WAIT()
     first_row, stop_row = 0, rows
     if score_offsets is not None:
@@ -124,6 +125,8 @@ def _topk(
             start = scores + (row * (score_stride // 4) * 4 if ALIGNED else row * score_stride)
             length = tl.where(takes_all, length, tl.minimum(length, width)).to(tl.int32)
 
+        if PDL_WAIT is not None:
+            PDL_WAIT()
         if LISTS_ONLY:
             if (length > 0) & ~takes_all:
                 share = tl.cdiv(length, parts * READ) * READ
@@ -152,6 +155,8 @@ def _topk(
                     count = _select_unlisted(start, length, branch, k, floor, picks, ALIGNED)
             for first in range(count, k, _STEP):
                 tl.store(picks + first + lanes, -1, first + lanes < k)
+    if PDL_WAIT is not None:  # no program may end before the previous kernel has
+        PDL_WAIT()
 
 
 @triton.jit
