@@ -17,7 +17,7 @@ from .errors import CapacityError, InputError, UnsupportedError
 from .inputs import arguments, handles
 from .ops import CommitCall, Problem, TopkCall
 from .plan import Plan
-from .runtime import dispatch, extended, extended_operators, operators, sharing
+from .runtime import dispatch, extended, extended_operators, operators, pooling, sharing
 from .runtime.extended import Window
 from .runtime.prepared import Attend, PreparedCalls, Select, Store, WholeLayer
 from .runtime.validation import Layer, Rows, Setting
@@ -79,7 +79,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
 
     def pool_state(self, rows: int, width: int, *, num_draft_tokens: int = 1) -> Tensor:
         """An empty state for one `pool` of one layer, with a table of `rows` rows and `values` of this `width`."""
-        return extended.pool_state(self._setting, rows, width, num_draft_tokens)
+        return pooling.new_state(self._setting, rows, width, num_draft_tokens)
 
     def pool(self, plan: Plan, state: Tensor, values: Tensor, gates: Tensor, bias: Tensor | None = None) -> Tensor:
         """[T, D]: for each token that finishes a group, `sum_i softmax_i(gates + bias) * values`, and 0 for the others.
@@ -88,7 +88,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         """
         if is_compiling():
             return extended_operators.pool(self, plan, state, values, gates, bias)
-        return extended.run(self._setting, extended.Pool, plan, state, values, gates, bias)
+        return extended.run(self._setting, pooling.Pool, plan, state, values, gates, bias)
 
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
         """Writes the step's latent rows ([T, 576], or a (nope, rope) pair) and index keys. Either may be None."""
@@ -115,7 +115,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         """
         if self._extended or within is not None or blocks_out is not None:
             if group is not None:
-                raise UnsupportedError("group: ranks share only a selection without pooling, forced picks or a window")
+                raise UnsupportedError("group: ranks share only a selection by DeepSeek-V3.2's rules")
             given = plan, cache, index_q, index_weights, out, within, blocks_out
             if is_compiling():
                 return extended_operators.select(self, *given)
@@ -246,22 +246,33 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         shape = Layer(self._setting, plan, cache).tokens.limits
         idle = self._idle(plan)
         rows = Layer(self._setting, idle, cache).parts("q", q, (self.config.heads,))[2]
-        picks = torch.full((rows, self.config.topk), -1, dtype=torch.int32, device=self.device)
         if isinstance(window, tuple) and len(window) == 2 and isinstance(window[0], Plan):
             window = self._idle(window[0], self.config.sliding), window[1]
-        while rows and (self._extended or window is not None):
-            inputs = [_first(each, rows) for each in (q, latent, index_q, index_k, index_weights)]
-            extended.warm(self, idle, cache, inputs, window, sink=sink, return_lse=return_lse)
-            rows = rows * 7 // 8
         while rows:
-            if index_q is not None or index_weights is not None:
-                self.select(idle, cache, _first(index_q, rows), _first(index_weights, rows))
-            self.store(idle, cache, _first(latent, rows), _first(index_k, rows))
-            self.attend(idle, cache, _first(q, rows), picks, sink=sink, return_lse=return_lse)  # type: ignore[call-overload]
+            inputs = [_first(each, rows) for each in (q, latent, index_q, index_k, index_weights)]
+            self._each_call(idle, cache, rows, inputs, window, sink=sink, return_lse=return_lse)
             rows = rows * 7 // 8  # finer than any kernel's buckets
         for dtype in arguments.INTEGER_DTYPES if shape.trees else ():
             path = torch.full((1, plan._batch._drafts or 1), -1, dtype=dtype, device=self.device)
             self.commit(idle, cache, types.SimpleNamespace(path=path))
+
+    def _each_call(
+        self, plan: Plan, cache: Cache, rows: int, inputs: list[Any], window: Window | None, **options: Any
+    ) -> None:
+        """All that a layer can call with these inputs."""
+        config, (q, latent, index_q, index_k, index_weights) = self.config, inputs
+        picks, blocks = (plan.slots.new_full((rows, width), -1) for width in (config.max_picks, config.blocks))
+        if index_q is not None or index_weights is not None:
+            self.select(plan, cache, index_q, index_weights)
+            if config.blocks:
+                self.select(plan, cache, index_q, index_weights, blocks_out=blocks)
+                self.select(plan, cache, index_q, index_weights, within=blocks)
+        self.store(plan, cache, latent, index_k)
+        self.attend(plan, cache, q, picks if config.topk else None, window=window, **options)
+        if window is not None:
+            own_plan, own_cache = window if isinstance(window, tuple) else (plan, window)
+            row: Any = q[:, 0] if isinstance(q, Tensor) else [None if part is None else part[:, 0] for part in q]
+            self.store(own_plan, own_cache, row, None)
 
     def _idle(self, plan: Plan, config: Config | None = None) -> Plan:
         """A plan with the same limits, for an empty batch, all of which is padding."""

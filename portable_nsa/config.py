@@ -19,7 +19,7 @@ _EXTENDED_PRESETS: dict[str, dict[str, Any]] = {
     "deepseek-v4": _V4 | {"index_heads": 64, "stride": 4, "overlap": True},
     "deepseek-v4.1": _V4 | {"index_heads": 32, "blocks": 2048},
 }
-_MAY_BE_ZERO = ("topk", "rope_dim", "initial", "local", "window", "blocks")
+_MAY_BE_ZERO = ("rope_dim", "initial", "local", "window", "blocks")
 _MAX_RATIO = 256  # a page holds at least one group
 
 
@@ -33,7 +33,7 @@ class Config:
     heads: int
     index_heads: int
     scale: float
-    topk: int = 2048  # index keys that are picked by their scores. 0 is a layer without an indexer
+    topk: int = 2048  # index keys that are picked by their scores. With a window, 0 is a layer without an indexer
     latent_dim: int = 512
     rope_dim: int = 64
     index_dim: int = 128
@@ -48,8 +48,9 @@ class Config:
     block_size: int = 8  # keys in one of them
 
     def __post_init__(self) -> None:
+        optional = (*_MAY_BE_ZERO, "topk") if arguments.size("window", self.window, 0) else _MAY_BE_ZERO
         for name in (field.name for field in dataclasses.fields(self) if field.type is int):
-            object.__setattr__(self, name, arguments.size(name, getattr(self, name), int(name not in _MAY_BE_ZERO)))
+            object.__setattr__(self, name, arguments.size(name, getattr(self, name), int(name not in optional)))
         if not _is_positive_float(self.scale):
             raise InputError(f"scale: expected a positive finite number, got {arguments.describe(self.scale)}")
         object.__setattr__(self, "scale", float(self.scale))
@@ -106,7 +107,6 @@ class Config:
     def _check_together(self) -> None:
         expands = self.pool > 1 or self.initial or self.local
         for name, wrong, expected in (
-            ("topk", not self.topk and not self.window, "at least 1, or a window"),
             ("topk", not self.topk and (expands or self.blocks), "at least 1 beside pool, initial, local or blocks"),
             ("topk", self.max_picks >= 2**31, "fewer than 2^31 picks in all"),
             ("stride", self.stride > 1 and expands, "1 beside pool, initial or local"),

@@ -225,7 +225,7 @@ def test_numpy_numbers_become_plain_ones():
 @pytest.mark.parametrize(
     ("rules", "message"),
     [
-        ({"topk": 0}, "topk: expected at least 1, or a window"),
+        ({"topk": 0}, "topk: expected an integer of at least 1"),
         ({"topk": 0, "window": 8, "local": 1}, "topk: expected at least 1 beside"),
         ({"stride": 4}, "window: expected one beside a stride"),
         ({"stride": 4, "pool": 2, "window": 8}, "stride: expected 1 beside pool"),

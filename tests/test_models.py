@@ -216,8 +216,16 @@ def test_one_call_is_the_three_and_a_refused_one_stores_nothing():
     with pytest.raises(nsa.InputError, match="q: expected"):
         scene.attn(plans.main, scene.cache, i.q[:, :1], *layer)
     assert torch.equal(scene.cache.latent, before)
-    out = scene.attn(plans.main, scene.cache, i.q, *layer, sink=scene.sink)
+    out = torch.compile(scene.attn, fullgraph=True, backend="aot_eager")(
+        plans.main, scene.cache, i.q, *layer, sink=scene.sink
+    )
     assert torch.equal(out, scene.run(plans, i)["out"])
+
+
+def test_a_group_of_ranks_is_refused_by_name():
+    scene, plans, i = scene_of("glm-5.3-flash")
+    with pytest.raises(nsa.UnsupportedError, match="group: ranks share only"):
+        scene.attn.select(plans.main, scene.cache, i.index_q, i.index_weights, group=object())
 
 
 def test_results_go_where_the_caller_wants_them(device):

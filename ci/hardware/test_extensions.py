@@ -11,6 +11,8 @@ from portable_nsa.conformance.cases.models import REAL
 from portable_nsa.conformance.execution import execute
 from portable_nsa.conformance.spec import Step
 from portable_nsa.conformance.subject import Subject
+from portable_nsa.devices import target
+from portable_nsa.runtime import providers, selfcheck
 
 from . import steps
 from .cards import CARDS
@@ -45,3 +47,9 @@ def test_they_compile_without_spilling(arch):
 def test_emulated(emulated, case):
     execute(CASES[f"models/{case}"], "cpu", "rocm")
     assert emulated, "no kernel was launched"
+
+
+def test_their_self_check_passes_on_the_emulator(emulated):
+    planner, config = providers.load(providers.find("rocm"), target.CPU)["plan"], REAL["longcat"].config
+    assert selfcheck.failure("plan", planner, target.CPU, selfcheck.model("plan", config), torch.device("cpu")) is None
+    assert {kernel.name for kernel, _, _ in emulated} >= {"_pool", "_keep", "_expand", "_mask", "_rank", "_join"}

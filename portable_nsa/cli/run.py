@@ -108,7 +108,10 @@ def _whole_model(name: str) -> Config:
     if name.lower() in _MODELS:
         return Config.preset(name.lower())
     if not name or not os.path.lexists(os.path.expanduser(name)):
-        raise InputError(f"--model: expected {', '.join(_MODELS)}, or the path of a checkpoint, got {name!r}")
+        raise InputError(
+            f"--model: expected {', '.join(_PRESETS)}, or the path of a checkpoint, got {name!r}. "
+            f"The presets with pooling or a window are {', '.join(_EXTENDED_PRESETS)}"
+        )
     if not pretrained.needs_layers(Path(name)):
         return Config.from_pretrained(Path(name))
     selecting = [layer.config for layer in Config.layers(Path(name)) if layer.config and layer.keys is not None]

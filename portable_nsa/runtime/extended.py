@@ -12,15 +12,14 @@ from torch import Tensor
 
 from ..cache import Cache
 from ..config import Config
-from ..contract.derived import STATE_TAIL, least_ring
 from ..contract.tokens import Tokens
 from ..devices.target import current
-from ..errors import CapacityError, InputError, UnsupportedError
+from ..errors import InputError, UnsupportedError
 from ..inputs import arguments, overlaps
-from ..ops import OPERATIONS, ExpandCall, JoinCall, Kernel, MaskCall, PoolCall, Problem, RankCall, TopkCall
+from ..ops import OPERATIONS, ExpandCall, JoinCall, Kernel, MaskCall, Problem, RankCall, TopkCall
 from ..plan import Plan
 from . import prepared, providers
-from .validation import PLAN_FIELDS, Layer, Rows, Setting
+from .validation import Layer, Rows, Setting
 
 # The window's cache, and its own plan if it has its own table.
 Window = Cache | tuple[Plan, Cache]
@@ -238,103 +237,14 @@ class WholeLayer:
         return self._attend.run()
 
 
-class Pool:
-    def __init__(self, setting: Setting, plan: Plan, state: Tensor, values: Tensor, gates: Tensor, bias: Any) -> None:
-        config, device, floats = setting.config, setting.device, arguments.FLOAT_DTYPES
-        _check_pools(config)
-        _check_plan(setting, plan)
-        rows, width = arguments.tensor("values", values, (None, None), floats, device).shape
-        if rows < plan._batch.num_tokens:
-            raise InputError(f"values: expected a row for each of {plan._batch.num_tokens} tokens, got {rows} rows")
-        if not width or width % (1 + config.overlap):
-            raise InputError(f"values: expected a width above 0, and with overlap an even one, got {width}")
-        arguments.tensor("gates", gates, (rows, width), floats, device)
-        if bias is not None:
-            bias = arguments.tensor("bias", bias, (config.ratio, width), floats, device).detach().contiguous()
-        self._check_state(config, plan, state, width, values=values, gates=gates, bias=bias)
-        values, gates = (
-            each.detach() if each.stride(1) == 1 else each.detach().contiguous() for each in (values, gates)
-        )
-        assert plan._kernel.extensions
-        self._kernel = plan._kernel.extensions.pool
-        self._call = PoolCall(
-            tokens=plan._tokens,
-            limit=min(rows, plan._tokens.limits.max_tokens),
-            ratio=config.ratio,
-            overlap=config.overlap,
-            state=state,
-            values=values,
-            gates=gates,
-            bias=bias,
-            out=values.new_empty(rows, width // (1 + config.overlap)),
-        )
-
-    @staticmethod
-    def _check_state(config: Config, plan: Plan, state: Tensor, width: int, **inputs: Tensor | None) -> None:
-        shape, table = (None, None, 2 * width + STATE_TAIL), plan._tokens.table
-        rows, ring, _ = arguments.tensor("state", state, shape, (torch.float32,), plan._device).shape
-        if state.stride(2) != 1 or overlaps.with_itself(state):
-            raise InputError(f"state: expected contiguous entries that do not overlap, got strides {state.stride()}")
-        if rows < max(len(table), 1):
-            raise CapacityError(f"state: expected a row for each of the table's {len(table)}, got {rows}")
-        drafts = plan._batch._drafts or 1
-        if ring < least_ring(config, drafts):
-            raise CapacityError(
-                f"state: expected a ring of at least {least_ring(config, drafts)} entries, got {ring}. "
-                f"Make it with num_draft_tokens={drafts}"
-            )
-        for name, other in inputs.items():
-            if other is not None and overlaps.between(state, other):
-                raise InputError(f"state: expected memory of its own, got some that {name} uses")
-
-    def run(self) -> Tensor:
-        if self._call.limit:
-            self._kernel(self._call)
-        else:
-            prepared._fill(self._call.out, 0)
-        return self._call.out
-
-
 class Calls(prepared.PreparedCalls):
-    """Takes the usual calls for those of this module. None is remembered, since each has several parts."""
+    """Serves `store` and the whole layer, whose arguments are the usual ones. It remembers no call."""
 
     def __reduce__(self) -> tuple[type, tuple[Setting]]:
         return Calls, (self._setting,)
 
     def run(self, kind: prepared.Kind, plan: Plan, cache: Cache, *given: Any) -> Any:
-        own, unused = _KINDS[kind]
-        return run(self._setting, own, plan, cache, *given, *[None] * unused)
-
-
-_KINDS: dict[type, tuple[type, int]] = {
-    prepared.Store: (Store, 0),
-    prepared.Select: (Select, 2),
-    prepared.Attend: (Attend, 1),
-    prepared.WholeLayer: (WholeLayer, 0),
-}
-
-
-def warm(attn: Any, plan: Plan, cache: Cache, inputs: list[Any], window: Window | None, **options: Any) -> None:
-    """Each call that a layer can make with these inputs, on a plan that is all padding."""
-    q, latent, index_q, index_k, index_weights = inputs
-    config, rows = attn.config, Layer(attn._setting, plan, cache).parts("q", q, (attn.config.heads,))[2]
-    picks, blocks = (plan.slots.new_full((rows, width), -1) for width in (config.max_picks, config.blocks))
-    if index_q is not None or index_weights is not None:
-        for candidates in [{}, {"within": blocks}, {"blocks_out": blocks}][: 3 if config.blocks else 1]:
-            attn.select(plan, cache, index_q, index_weights, **candidates)
-    attn.store(plan, cache, latent, index_k)
-    if window is not None:
-        own_plan, own_cache = window if isinstance(window, tuple) else (plan, window)
-        row = q[:, 0] if isinstance(q, Tensor) else tuple(None if part is None else part[:, 0] for part in q)
-        attn.store(own_plan, own_cache, row, None)
-    attn.attend(plan, cache, q, picks if config.topk else None, window=window, **options)
-
-
-def pool_state(setting: Setting, rows: int, width: int, drafts: int) -> Tensor:
-    _check_pools(setting.config)
-    rows, width = arguments.size("rows", rows, 1), arguments.size("width", width, 1)
-    ring = least_ring(setting.config, arguments.size("num_draft_tokens", drafts, 1))
-    return torch.zeros(rows, ring, 2 * width + STATE_TAIL, dtype=torch.float32, device=setting.device)
+        return run(self._setting, {prepared.Store: Store, prepared.WholeLayer: WholeLayer}[kind], plan, cache, *given)
 
 
 def problems(setting: Setting, plan: Plan, cache: Cache) -> dict[str, Problem]:
@@ -368,27 +278,12 @@ def _window_view(setting: Setting, plan: Plan, cache: Cache) -> View:
     return View(Layer(setting._replace(config=setting.config.sliding), plan, cache, any_plan=True), cache)
 
 
-def _check_plan(setting: Setting, plan: Plan) -> None:
-    arguments.instance("plan", plan, Plan)
-    plan._check_table_unmoved()
-    if plan._device != setting.device:
-        raise InputError(f"plan: expected one on {setting.device}, got one on {plan._device}")
-    for field in PLAN_FIELDS if plan._problem.config is not setting.config else ():
-        if (own := getattr(plan._problem.config, field)) != getattr(setting.config, field):
-            raise InputError(f"plan: expected one made for {field}={getattr(setting.config, field)}, got {own}")
-
-
 def _has_two_caches(config: Config) -> bool:
     return config.window > 0 and (config.topk > 0 or config.stride > 1)
 
 
 def _is_uneven(config: Config) -> bool:
     return config.ratio > 1 or config.local > 0
-
-
-def _check_pools(config: Config) -> None:
-    if config.ratio == 1:
-        raise InputError("config: expected one with a stride or a pool above 1, since otherwise nothing is pooled")
 
 
 def _check_blocks_out(layer: Layer, blocks_out: Tensor, shape: tuple[int, int], **inputs: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..cache import Cache
 from ..inputs import handles
 from ..plan import Plan
-from . import extended
+from . import extended, pooling
 from .operators import (
     _empty_lse,
     _objects,
@@ -58,7 +58,7 @@ def _pool(
     attn: Tensor, plan: Tensor, state: Tensor, values: Tensor, gates: Tensor, bias: Tensor | None, halves: int
 ) -> Tensor:
     setting = handles.owner("attn", attn)._setting
-    return extended.run(setting, extended.Pool, handles.owner("plan", plan), state, values, gates, bias)
+    return extended.run(setting, pooling.Pool, handles.owner("plan", plan), state, values, gates, bias)
 
 
 @_pool.register_fake
