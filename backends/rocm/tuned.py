@@ -1,12 +1,14 @@
 """The shared Triton kernels with launch settings for CDNA 3 and 4.
 
-No card has timed them. They are chosen from the compiled code: tiles that fill 64-wide waves and reach MFMA, fit the
-LDS, and spill nothing.
+No card has timed them. They reach MFMA, fit the LDS, and on gfx950 spill nothing and are chosen by the emulator's
+estimates, which docs/amd-estimates.md has.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
+
+import triton
 
 from ...devices.target import Target
 from ...kernels import provider
@@ -15,6 +17,9 @@ from ...ops import Kernels, Problem
 
 # Four waves side by side take a step's 64 keys, and a rank's few heads fill a tile of 16 where they would not fill 32.
 _MFMA_16 = {"matrix_instr_nonkdim": 16}
+_MFMA_32 = {"matrix_instr_nonkdim": 32}
+# The largest tiles take nearly all of a wave's registers, and other releases spill them.
+_FITS_LARGEST = triton.__version__.startswith("3.7.")
 
 
 def load(target: Target) -> Kernels:
@@ -26,7 +31,7 @@ def load(target: Target) -> Kernels:
 
 
 def settings(target: Target) -> Settings:
-    return Settings(
+    tuned = Settings(
         target.units,
         native_fp8=target.fp8,
         lane_columns=4,
@@ -37,10 +42,23 @@ def settings(target: Target) -> Settings:
         topk=_topk,
         attend=_attend,
     )
+    if target.arch != "gfx950":
+        return tuned
+    # Filling the last quarter of the card would cost a small batch a tenth more bytes, in the parts of its splits.
+    return dataclasses.replace(tuned, lane_columns=2, split_fill=0.75, score=_score_cdna4, attend=_attend_cdna4)
 
 
 def _score(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=4, stages=2 if key_bytes <= 128 else 1, occupancy=2, options=_MFMA_16, heads=256)
+
+
+def _score_cdna4(columns: int, key_bytes: int) -> Tiling:
+    """A program is one wave, so a token's heads are summed without the LDS or a barrier."""
+    if columns * key_bytes > 256 * 128:  # the queries would not fit a wave's registers
+        return _score(columns, key_bytes)
+    stages = 2 if key_bytes <= 128 and (columns <= 128 or _FITS_LARGEST) else 1
+    occupancy = 8 if columns * key_bytes <= 32 * 128 else 4
+    return Tiling(keys=64, warps=1, stages=stages, occupancy=occupancy, options=_MFMA_32, heads=64)
 
 
 def _topk(crowded: bool) -> Tiling:
@@ -50,6 +68,14 @@ def _topk(crowded: bool) -> Tiling:
 def _attend(heads: int, latent_format: str, crowded: bool) -> Tiling:
     # A wave takes over half of a SIMD's 512 registers, so a compute unit holds one program.
     return Tiling(keys=64, warps=4, stages=1, occupancy=1, options=_MFMA_16, heads=16 if heads <= 16 else 32)
+
+
+def _attend_cdna4(heads: int, latent_format: str, crowded: bool) -> Tiling:
+    """Its LDS transposes bytes, and has room for the next step's rows."""
+    tiling = _attend(heads, latent_format, crowded)._replace(head_rows=True, as_columns=True)
+    if heads >= 128 and latent_format != "fp8" and _FITS_LARGEST:  # no registers are left for scales, or the next rows
+        return tiling._replace(heads=64, options=_MFMA_32)
+    return tiling._replace(stages=2)
 
 
 def _objections(others: Callable[[Problem], list[str]], fields: tuple[str, ...], problem: Problem) -> list[str]:

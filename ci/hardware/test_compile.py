@@ -19,7 +19,7 @@ TRITON = "triton-" + ".".join(triton.__version__.split(".")[:2])
 NEVER_SPILL = ("gfx950", "sm_90", "sm_100")
 # What every matrix instruction of a kernel must match. Scores are fp8 wherever the card has fp8.
 MATRIX = {
-    "gfx950": {"_score": r"v_mfma.*_f8f6f4", "_attend": r"v_mfma_f32_16x16x32_b?f16"},
+    "gfx950": {"_score": r"v_mfma.*_f8f6f4", "_attend": r"v_mfma_f32_(16x16x32|32x32x16)_b?f16"},
     "gfx942": {"_score": r"v_mfma.*_fp8_fp8", "_attend": r"v_mfma_f32_16x16x16_b?f16"},
     "sm_80": {"_score": r"mma\.sync.*\.f16\.f16", "_attend": r"mma\.sync"},
     "sm_89": {"_score": r"mma\.sync.*\.e4m3\.e4m3", "_attend": r"mma\.sync"},
@@ -38,8 +38,8 @@ def arch(request):
 
 def check(arch, work, *arguments, most_spilled=0, **options):
     """Returns the names of the kernels launched."""
-    # Hopper's CUDA C++ kernels have compile tests of their own; these are the ones behind them.
-    kernels = steps.compiled(CARDS[arch], work, *arguments, kernels="cuda" if arch == "sm_90" else "auto", **options)
+    # The CUDA C++ kernels have compile tests of their own; these are the ones behind them.
+    kernels = steps.compiled(CARDS[arch], work, *arguments, kernels=CARDS[arch].vendor, **options)
     for kernel in map(resources, kernels):
         assert kernel.shared <= CARDS[arch].shared_memory, kernel
         assert kernel.spilled <= most_spilled or arch not in NEVER_SPILL, kernel
@@ -56,6 +56,12 @@ def test_workload(arch, workload):
 def test_tree_over_preshuffled_keys(arch):
     launched = check(arch, steps.layer, WORKLOADS["2"], index_format="fp8_preshuffled", trees=True)
     assert launched >= LAYER | {"_merge", "walk", "_commit"}
+
+
+@pytest.mark.parametrize("row", ["5", "7", "9"], ids=f"{TRITON}-gfx950-{{}}".format)
+def test_the_formats_that_sglang_keeps_on_an_mi355x(row):
+    workload = dataclasses.replace(WORKLOADS[row], latent_format="fp8_raw")
+    assert check("gfx950", steps.layer, workload, index_format="fp8_preshuffled") >= LAYER
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -18,11 +18,12 @@ from .cards import CARDS
 # Every operation, cache format and kind of batch. EMULATE_ALL=1 takes every small case instead.
 CHOSEN = """
     plan/mixed plan/tree plan/outruns-table
-    store/fp8 store/plain store/raw-and-preshuffled store/rounding store/slot-outside-cache
+    store/fp8 store/plain store/raw-and-preshuffled store/rounding store/slot-outside-cache store/copy-to-preshuffled
     topk/k-77 topk/narrower-than-k
     select/verify select/plain select/preshuffled select/tree select/real-k
     attend/verify attend/raw attend/plain-64-heads attend/sink-and-lse-fp8-8-heads attend/ignored-picks-tree
-    accept/greedy-trees accept/draft-probs accept/top-p
+    attend/plain-128-heads attend/short-prompts attend/pages-outside-cache
+    accept/greedy-trees accept/draft-probs accept/top-p accept/seeds accept/packed-settings-by-request
     commit/fp8 commit/plain commit/raw-and-preshuffled
     layer/one-call faults/far-index-page-select faults/far-plain-page-attend
 """.split()  # noqa: SIM905

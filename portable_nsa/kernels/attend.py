@@ -2,8 +2,9 @@
 
 A program takes HEADS heads of one token, and one split of the picks. It turns its picks into slots, then streams their
 rows KEYS at a time through an online softmax. With few heads, keys are the rows of both matrix products, so that no
-head is padding; with many, heads are. Rows are handled in tiles of one scale each. fp8 values enter the products exact,
-as fp16. The scales go on the logits and the probabilities, unless they are powers of two that can be folded in.
+head is padding; with many, heads are; with AS_COLUMNS, heads are the first product's rows and dims the second's. Rows
+are handled in tiles of one scale each. fp8 values enter the products exact, as fp16. The scales go on the logits and
+the probabilities, unless they are powers of two that can be folded in.
 
 A small batch is split to fill the device (split-K), and `merge` joins the parts. In a prefill, a first launch tries
 TOKENS neighbours to a program. It serves them if each one's slots are the start of one list, as in a short prompt.
@@ -53,7 +54,8 @@ def attend(settings: Settings, call: AttendCall) -> None:
     crowded = not call.batch_invariant and call.limit > _CROWD * settings.units
     tiling = settings.attend(padded(heads, 8), layout.latent_format, crowded)
     head_blocks = blocks(heads, tiling.heads)
-    wanted = 1 if call.batch_invariant else settings.units * tiling.occupancy // (call.limit * head_blocks)
+    room = settings.units * tiling.occupancy / (call.limit * head_blocks)
+    wanted = 1 if call.batch_invariant else min(int(room), math.ceil(room * settings.split_fill))
     split = blocks(width, tiling.keys * max(1, min(wanted, MAX_SPLITS, width // _LEAST_SPLIT))) * tiling.keys
     if (splits := blocks(width, split)) > 1:
         parts = call.out.new_empty((call.limit, heads, splits, dim), dtype=torch.float32)
@@ -88,6 +90,7 @@ def _launch(
     # Shared memory is transposed 16 bits at a time, so codes on their way to a product's left side go in pairs.
     in_pairs = latent.dtype == torch.uint8 and dim % 32 == 0 and cache.placement.latent_alignment > 1
     in_pairs = in_pairs and native and settings.widen_pairs is not None and not tiling.head_rows
+    widens_once = tiling.head_rows and not tiling.as_columns
     _attend[grid](
         strided(call.q_nope, 2),
         strided(call.q_rope, 2),
@@ -110,6 +113,7 @@ def _launch(
         TOKENS=together,
         HEADS=tiling.heads // together,
         KEY_AXIS=int(tiling.head_rows),
+        AS_COLUMNS=tiling.as_columns and tiling.head_rows,
         DIM=dim,
         TILE=tile,
         TILES=blocks(dim, tile),
@@ -118,7 +122,7 @@ def _launch(
         FORMAT=layout.latent_format,
         FNUZ=layout.fp8 == torch.float8_e4m3fnuz,
         NATIVE=native,
-        FOLDED=layout.latent_format == "fp8" and cache.power_of_two_scales and tiling.head_rows,
+        FOLDED=layout.latent_format == "fp8" and cache.power_of_two_scales and widens_once,
         WAYS=2 if in_pairs else 1,
         WIDEN_PAIRS=settings.widen_pairs,
         KEYS=tiling.keys,
@@ -152,6 +156,7 @@ def _attend(
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_AXIS: tl.constexpr,  # of the logits; heads lie along the other
+    AS_COLUMNS: tl.constexpr,  # whether rows are read as columns, and the sums are [dims, heads] whatever KEY_AXIS
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
@@ -206,7 +211,7 @@ def _attend(
     for way in tl.static_range(TILES * WAYS):
         query = operands.load_query(starts, real, operands.dims_of(way, TILE, WAYS), DIM, KEY_AXIS)
         queries += (operands.to_fp16(query, exponent) if AS_FP16 else query,)
-        sums += (tl.zeros(query.shape, tl.float32),)
+        sums += (tl.zeros((TILE, TOKENS * HEADS) if AS_COLUMNS else query.shape, tl.float32),)
     nope_scale = scale * tl.cast(exponent << 23, tl.float32, bitcast=True) if AS_FP16 else scale
     rope_scale = scale
     if ROPE_DIM > 0:
@@ -223,12 +228,14 @@ def _attend(
     # A weight is exp2(logit + log2(its row's largest scale) - base), since it is that product which must fit fp16.
     base = tl.full((TOKENS * HEADS,), -3e38, tl.float32)
     # Along the keys' rows a sum would cross warps, so there it waits for the end.
-    totals = tl.zeros((TOKENS * HEADS, 1) if KEY_AXIS else (KEYS, TOKENS * HEADS), tl.float32)
+    totals = tl.zeros((TOKENS * HEADS, KEYS if AS_COLUMNS else 1) if KEY_AXIS else (KEYS, TOKENS * HEADS), tl.float32)
+    # An ignored pick reads a row that is picked anyway, which costs less than masking each load.
+    stand_in = tl.load(found + count - 1, count > 0, 0) if AS_COLUMNS else None
     for first in tl.range(0, count, KEYS, num_stages=STAGES):
         place = first + tl.arange(0, KEYS)
         slot = tl.load(found + place)
         stored, scales, rope, largest = operands.fetch(
-            latent, slot, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED
+            latent, slot, stand_in, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED
         )
         tiles = ()
         for way in tl.static_range(TILES * WAYS):
@@ -258,16 +265,21 @@ def _attend(
             logits = tl.where(tl.expand_dims(place, HEAD_AXIS) < tl.expand_dims(counts, KEY_AXIS), logits, -_INF)
 
         # So large a logit leaves no bits for the room below it, and rounding could double that.
-        peak = tl.max(logits, KEY_AXIS)
+        peak = tl.reduce(logits, KEY_AXIS, operands.larger) if AS_COLUMNS else tl.max(logits, KEY_AXIS)
         moved = tl.maximum(base, tl.where(tl.abs(peak) < 2.0**20, peak - operands.FP16_PEAK, peak))
         decay, base = tl.expand_dims(tl.exp2(base - moved), KEY_AXIS), moved
         weights = tl.exp2(logits - tl.expand_dims(base, KEY_AXIS))
         bare = weights * tl.expand_dims(operands.inverse(largest, FOLDED), HEAD_AXIS) if FORMAT == "fp8" else weights
-        totals = totals * decay + (tl.sum(bare, 1, keep_dims=True) if KEY_AXIS else bare)
+        totals = totals * decay + (tl.sum(bare, 1, keep_dims=True) if KEY_AXIS and not AS_COLUMNS else bare)
         updated = ()
         for way in tl.static_range(TILES * WAYS):
             scaled = bare * tl.expand_dims(scales[way // WAYS], HEAD_AXIS) if SCALED else weights
-            updated += (operands.dot(tl.trans(tiles[way]), scaled.to(tiles[way].dtype), sums[way] * decay, KEY_AXIS),)
+            if AS_COLUMNS:
+                columns = operands.widen(tl.trans(stored[way]), FNUZ, NATIVE)
+                updated += (tl.dot(columns, tl.trans(scaled.to(columns.dtype)), sums[way] * tl.trans(decay)),)
+            else:
+                columns = tl.trans(tiles[way])
+                updated += (operands.dot(columns, scaled.to(columns.dtype), sums[way] * decay, KEY_AXIS),)
         sums = updated
 
     total = tl.sum(totals, KEY_AXIS)
@@ -293,5 +305,6 @@ def _attend(
         starts = parts + entry * DIM
     for way in tl.static_range(TILES * WAYS):
         dims = tl.expand_dims(operands.dims_of(way, TILE, WAYS), HEAD_AXIS)
-        values = fp8.narrowed(sums[way] * tl.expand_dims(share, KEY_AXIS), starts.dtype.element_ty)
+        by_head = tl.trans(sums[way]) if AS_COLUMNS else sums[way]
+        values = fp8.narrowed(by_head * tl.expand_dims(share, KEY_AXIS), starts.dtype.element_ty)
         tl.store(tl.expand_dims(starts, KEY_AXIS) + dims, values, tl.expand_dims(written, KEY_AXIS) & (dims < DIM))

@@ -43,6 +43,7 @@ def dot(rows: tl.tensor, by_head: tl.tensor, sums: tl.tensor, KEY_AXIS: tl.const
 def fetch(
     pages: tl.tuple,
     slot: tl.tensor,
+    stand_in: tl.tensor,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     WAYS: tl.constexpr,
@@ -51,9 +52,14 @@ def fetch(
     FORMAT: tl.constexpr,
     FOLDED: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple, tl.tensor, tl.tensor]:
-    """The slots' rows as stored, or zeros: the tiles, any scales, the rotary part, and each row's largest scale."""
+    """The slots' rows as stored: the tiles, any scales, the rotary part, and each row's largest scale.
+
+    A negative slot gives zeros. With `stand_in` it gives that slot's row, and the tiles are read as columns.
+    """
     latent, page_stride, row_stride = pages
-    picked = slot >= 0
+    if stand_in is not None:
+        slot = tl.where(slot >= 0, slot, stand_in)
+    picked = slot >= 0 if stand_in is None else tl.full(slot.shape, True, tl.int1)
     if CACHE_PAGE == 0:
         row = latent + slot.to(tl.int64) * row_stride
     else:
@@ -61,7 +67,11 @@ def fetch(
     tiles, scales, rope_row = (), (), row + DIM
     for tile in tl.static_range((DIM + TILE - 1) // TILE):
         start = (row + tile * TILE).to(tl.pointer_type(tl.uint16)) if WAYS == 2 else row + tile * TILE
-        tiles += (_values(start, picked, (DIM - tile * TILE) // WAYS, TILE // WAYS),)
+        if stand_in is None:
+            tiles += (_values(start, picked, (DIM - tile * TILE) // WAYS, TILE // WAYS),)
+        else:
+            dims = tl.arange(0, TILE)[:, None]
+            tiles += (tl.trans(tl.load(start[None, :] + dims, dims < DIM - tile * TILE, 0)),)
         if FORMAT == "fp8":
             scales += (tl.load(rope_row.to(tl.pointer_type(tl.float32)) + tile, picked, 0.0),)
     largest = largest_of(scales)
@@ -84,6 +94,12 @@ def largest_of(scales: tl.tuple) -> tl.tensor:
     for tile in tl.static_range(len(scales)):
         largest = tl.maximum(largest, scales[tile])
     return largest
+
+
+@triton.jit
+def larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """One instruction on gfx950, where a maximum that skips NaN takes three."""
+    return tl.maximum(left, right, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -21,6 +21,9 @@ class Tiling(NamedTuple):
     options: Mapping[str, Any] = MappingProxyType({})  # for the vendor's compiler, such as a bound on registers
     heads: int = 16  # attention: of one program. Scoring: the most, of all a group's tokens, in one matrix product
     head_rows: bool = False  # attention: whether heads are the products' rows, and keys their columns
+    # Attention, with `head_rows`: whether a step's rows are read as the columns of one matrix, which both products
+    # then take as it is. It suits a shared memory that can transpose bytes.
+    as_columns: bool = False
 
 
 class AcceptSettings(NamedTuple):
@@ -64,6 +67,7 @@ class Settings:
     # For programmatic dependent launch (PDL): a device function that waits for the stream's previous kernel.
     pdl_wait: Any = None
     widen_pairs: Any = None  # a device function from uint16 to its first or second fp8 code, as fp16
+    split_fill: float = 1.0  # attention splits no further once it has programs for this share of the device
     plan_tokens: int = 512  # in one step of the planner
     plan_warps: int = 8
     store_tokens: int = 2  # of one program
