@@ -58,7 +58,7 @@ def test_one_refusal_names_all_that_is_unsupported():
     with pytest.raises(nsa.UnsupportedError) as refusal:
         options.check({"speculative_eagle_topk": 4, "enable_hisparse": True}, model(index_kpool=4))
     assert str(refusal.value).splitlines()[1:] == [
-        "  this model: pooled index keys (index_kpool=4) are not implemented",
+        "  the model selects with pool=4, which the plugin does not serve",
         "  --speculative-eagle-topk 4 asks for draft trees",
         "  --enable-hisparse asks for a cache on the host",
     ]

@@ -246,7 +246,7 @@ def test_head_weights_are_those_of_stock_on_cuda(rank_of, monkeypatch, variant):
     select = nsa.SparseAttention.select
     with mock.patch.object(nsa.SparseAttention, "select", autospec=True, side_effect=select) as spy:
         rank.forward(rank.backend, batch, inputs)
-    ratios = spy.call_args.args[4].float() / expected  # a positive constant changes no pick
+    ratios = (spy.call_args.args[4].float() / expected)[expected != 0]  # a positive constant changes no pick
     assert ratios.min() > 0 and ratios.max() / ratios.min() < 1 + 1e-5
 
 

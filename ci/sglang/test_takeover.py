@@ -25,7 +25,7 @@ def load(folder, command, *more, **model_settings):
     arguments, loaded = launches.publish(command, folder, *more, **model_settings), []
     model = SimpleNamespace(hf_config=AutoConfig.from_pretrained(folder))
     runner = SimpleNamespace(is_draft_worker=False, model_config=model, server_args=arguments, device=DEVICE)
-    with get_parallel().override(attn_tp_size=8):
+    with get_parallel().override(**{"attn_tp_size": 8} if IS_OLD else {}):  # 0.5.17 would ask the ranks
         takeover._load_model(loaded.append, runner)
     return loaded
 
@@ -74,7 +74,7 @@ def test_the_layout_is_known_before_the_pool_exists(tmp_path, more, latent_forma
     ("more", "model", "named"),
     [
         (["--attention-backend=triton"], {}, "--attention-backend triton"),
-        (["--cuda-graph-backend-prefill=tc_piecewise"], {}, "prefill graphs that hold"),
+        (["--cuda-graph-backend-prefill=full"], {}, "prefill graphs that hold"),
         (['--cuda-graph-config={"decode": {"backend": "breakable"}}'], {}, "decode graphs in pieces"),
         ([], {"index_local_tokens": 8}, "index_local_tokens asks for forced picks"),
         ([], {"index_novelty": 8}, "index_novelty: unknown"),

@@ -1,5 +1,6 @@
 """Which of SGLang's models and launch options the plugin can serve."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -60,9 +61,13 @@ def _model_objections(model: Any) -> Iterator[str]:
         yield f"the model is a {architecture}, not one of {', '.join(ARCHITECTURES)}"
         return
     try:
-        config(model)
+        geometry = config(model)
     except nsa.InputError as error:
         yield str(error)
+    else:  # the library's further rules, such as pooling, need calls that the plugin does not make
+        for field in dataclasses.fields(geometry):
+            if field.kw_only and (value := getattr(geometry, field.name)) != field.default:
+                yield f"the model selects with {field.name}={value}, which the plugin does not serve"
     for key, feature in _MODEL_FEATURES.items():
         if getattr(model, key, None):
             yield f"the model's {key} asks for {feature}"

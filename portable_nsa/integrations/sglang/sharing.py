@@ -11,7 +11,7 @@ _MODES = "auto", "always", "never"
 _LEAST_GAIN = 3  # times the exchange, which is only estimated
 
 # An H100's seconds for one key of one token, measured at GLM-5's geometry.
-_SCORE_A_HEAD, _TOPK = 0.24e-12, 2.8e-12
+_SCORE_A_HEAD, _TOPK = 0.19e-12, 2.3e-12
 # Assumed for an all-gather: the seconds that any takes, and the bytes a second that a rank receives.
 _LATENCY, _NVLINK, _OTHER_LINK = 40e-6, 200e9, 15e9
 
