@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 # fp8 scores swap a few picks near the cut. No attention at all would give about 0.7, and a wrong one 1.
-MOST_DISAGREEMENT = 0.4
+MOST_DISAGREEMENT = 0.25
 
 
 def disagreement(stock: Any, plugin: Any) -> float:
