@@ -42,9 +42,8 @@ def rehearse(device: torch.device, candidate: Candidate, cells: list[Cell]) -> b
         workload = cell.miniature()
         trial = _trial(cell, workload, _Caches(device, sum(workload.pages)), copies=1)
         if kernel := trial.offer(candidate):
-            trial.run(kernel, 0)
+            _wait(device, functools.partial(trial.run, kernel, 0))  # or a fault would surface in the next set-up
             ran = True
-    _wait(device)
     return ran
 
 

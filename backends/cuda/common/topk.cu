@@ -74,7 +74,9 @@ struct Block {
 struct Row {
   const float* scores;
   int length;
+  Mask mask;  // read only for trees
 
+  DEVICE bool hides(int position) const { return TREES && position >= mask.prefix && !mask.sees(position); }
   DEVICE int misalignment() const { return reinterpret_cast<u64>(scores) / 4 % 4; }
 };
 
@@ -186,6 +188,9 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, fl
       }
       bits = passing(own, threshold);
       bits &= ~__funnelshift_rc(~0u, 0, max(0, stop - position));  // drops the scores from `stop` on
+      if (TREES && bits && position + 32 > row.mask.prefix) {
+        UNROLL_BY(1) for (int i = 0; i < 32; ++i) bits &= ~(u32(row.hides(position + i)) << (31 - i));
+      }
     }
     uint2* front = block.s.candidates + block.running_sum(__popc(bits), count);
     uint2* back = front + __popc(bits) - 1;
@@ -341,7 +346,7 @@ DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out
     for (int first = 0; first < row.length; first += CAPACITY) {
       UNROLL for (int i = 0; i < ITEMS; ++i) {
         const int position = items.positions[i] = first + threadIdx.x * ITEMS + i;
-        const float score = position < row.length ? row.scores[position] : NEG_INF;
+        const float score = position < row.length && !row.hides(position) ? row.scores[position] : NEG_INF;
         items.sort_keys[i] = score > NEG_INF ? sort_key(score) : 0;
       }
       visit(items);
@@ -393,7 +398,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
 
   for (int index = first + cluster_index(); index < stop; index += cluster_count()) {
     Row row = {p.scores + index * p.row_stride, 0};
-    Mask mask;
+    Mask& mask = row.mask;
     int seen = 0;
     if (index < p.live_rows && p.tokens.slots) {
       const int token = p.first_token + index, position = p.tokens.positions[token];
