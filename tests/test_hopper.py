@@ -139,6 +139,16 @@ def test_few_rows_of_a_large_plan_launch_few_passes():
     assert [program.name for program in programs] == ["score", "topk"]
 
 
+@pytest.mark.parametrize(("tp", "chosen"), [(2, "hopper"), (1, "cuda")])
+def test_raw_rows_are_served_up_to_32_heads(tp, chosen):
+    config = nsa.Config.preset("glm-5", tp)
+    with launches():
+        attn = nsa.SparseAttention(config, device="cpu", kernels={"plan": "reference"})
+        plan = attn.plan(nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0]))
+        explained = attn.explain(plan, nsa.Cache.allocate(config, 1, device="cpu", latent_format="fp8_raw"))
+    assert "store: hopper" in explained and f"attend: {chosen}" in explained
+
+
 def test_trees_over_a_slot_table_compile():
     check(launched(WORKLOADS["2"].config, 2, 6, 4096, table_page=1, tree=True, index_format="fp8_preshuffled"))
 

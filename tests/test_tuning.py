@@ -123,6 +123,14 @@ def test_every_stage_is_checked_before_it_is_timed(operation, monkeypatch):
             trials.measure(CPU, Candidate(providers.REFERENCE), cell, torch.inf)
 
 
+def test_a_long_and_hopeless_call_is_timed_only_once():
+    (cell,) = small("attend", dataclasses.replace(CONFIG, topk=16))
+    prefill = cell._replace(workload=dataclasses.replace(cell.workload, contexts=(128,), new=80))
+    with mock.patch.object(trials, "time_us", return_value=0):
+        assert trials.measure(CPU, Candidate(SLOW), prefill, best_us=10) > 1e5
+        assert trials.measure(CPU, Candidate(SLOW), prefill, best_us=1e9) == 0
+
+
 @pytest.mark.parametrize("operation", ["score", "topk", "attend"])
 def test_the_triton_kernels_are_launched_with_a_tables_tiling(operation, device):
     pytest.importorskip("triton")

@@ -10,11 +10,10 @@ from ...tables import files, shape
 from ...tables.shape import Shape
 from ...tables.table import Launch, Launches, Table
 from .common import attend, store, topk
-from .common.attend import FewHeads
+from .common.attend import MOST_HEADS, FewHeads
 from .jit import nvrtc
 
 _HOPPERS_SHARED_MEMORY = 227 << 10
-_MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel on the tensor cores is likely to win
 
 
 def load(target: Target) -> Kernels:
@@ -29,11 +28,11 @@ def tuned(target: Target, launches: Launches) -> Kernels:
         if found := launches(shape):
             return found
         roomy = target.shared_memory >= _HOPPERS_SHARED_MEMORY
-        return (roomy and hoppers(shape._replace(heads=min(shape.heads, _MOST_HEADS)))) or _small(target, shape)
+        return (roomy and hoppers(shape._replace(heads=min(shape.heads, MOST_HEADS)))) or _small(target, shape)
 
     def worthwhile(problem: Problem) -> bool:
         facts = shape.of_problem("attend", problem)
-        return facts is not None and (facts.heads <= _MOST_HEADS or launches(facts) is not None)
+        return facts is not None and (facts.heads <= MOST_HEADS or launches(facts) is not None)
 
     picking, attention = topk.Topk(target, launch), attend.Attend(target, launch)
     return {

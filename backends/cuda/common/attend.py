@@ -35,6 +35,7 @@ PARAMS = Struct(
 )
 FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
 MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
+MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 

@@ -6,7 +6,7 @@ Their launch settings are in tables/sm_90.json.
 import functools
 
 from ....devices.target import Target
-from ....ops import Kernel, Kernels
+from ....ops import Kernel, Kernels, Problem
 from ....tables import files
 from ....tables.shape import Shape
 from ....tables.table import Launch, Launches, Table
@@ -39,8 +39,14 @@ def tuned(target: Target, launches: Launches) -> Kernels:
         "store": store.kernel(target),
         "score": Kernel(*scoring, packs=True, select=select, index_formats=support.INDEX_FORMATS),
         "topk": Kernel(picking.run, picking.objections, select=select),
-        "attend": Kernel(attention.run, attention.objections),
+        "attend": Kernel(attention.run, attention.objections, _attends_well),
     }
+
+
+def _attends_well(problem: Problem) -> bool:
+    """The kernel for many heads reads no raw rows."""
+    assert problem.config and problem.cache
+    return problem.cache.latent_format != "fp8_raw" or problem.config.heads <= attend.MOST_HEADS
 
 
 def candidates(target: Target, shape: Shape) -> list[Launch]:
