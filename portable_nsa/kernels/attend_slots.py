@@ -45,7 +45,8 @@ def find_together(
     """Lists the slots of several tokens as one. Returns each one's count, and whether its slots start that list."""
     token = first_token + tl.arange(0, TOKENS)[:, None]
     # Tokens that see more than they pick hardly ever agree.
-    counts, first, differ = tl.zeros((TOKENS,), tl.int32), 0, (seen_length(facts, first_token, True) > width).to(tl.int32)
+    differ = (seen_length(facts, first_token, True) > width).to(tl.int32)
+    counts, first = tl.zeros((TOKENS,), tl.int32), 0
     while (first < split) & (differ == 0):
         place = first + tl.arange(0, _PICKS)
         pick = tl.load(picks + token * pick_stride + place[None, :], (token < limit) & (place < width)[None, :], -1)
