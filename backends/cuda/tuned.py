@@ -60,7 +60,8 @@ def _score_hopper(columns: int, key_bytes: int) -> Tiling:
         return Tiling(keys=64, warps=4, stages=3, occupancy=2, heads=128)
     if columns == 128:  # memory is then the limit, and a deeper pipeline gains more
         return Tiling(keys=64, warps=4, stages=9, occupancy=2, heads=128)
-    return Tiling(keys=64, warps=4, stages=5, occupancy=3, heads=128, options={"maxnreg": 168})
+    stages = 5 if columns < 128 else 4  # a fifth would spill
+    return Tiling(keys=64, warps=4, stages=stages, occupancy=3, heads=128, options={"maxnreg": 168})
 
 
 def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
