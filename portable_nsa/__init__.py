@@ -6,6 +6,7 @@ from .cache import Cache
 from .config import Config, Layer
 from .errors import CapacityError, InputError, UnsupportedError
 from .plan import Plan
+from .runtime import copies as _copies  # noqa: F401  # gives Cache its `copy_from`
 from .speculation import Accepted, accept
 
 __version__ = "0.1.0"

@@ -15,6 +15,8 @@ from torch import Tensor
 from .cache import Cache, Placement
 from .config import Config
 from .contract.derived import Keys
+from .contract.faults import Fault as Fault  # providers report faults with these two
+from .contract.faults import word as word
 from .contract.formats import Layout
 from .contract.schedule import PlanLimits
 from .contract.tokens import Tokens

@@ -17,7 +17,7 @@ from .inputs import arguments, commits, handles
 from .inputs.arguments import Integers
 from .ops import AcceptCall, Problem
 from .plan import Plan
-from .runtime import copies, dispatch  # noqa: F401  # importing `copies` gives Cache its `copy_from`
+from .runtime import dispatch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

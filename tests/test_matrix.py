@@ -16,7 +16,7 @@ import torch
 from markdown_it import MarkdownIt
 
 from ci import github, matrix, running
-from portable_nsa.cli import matrix as installed
+from portable_nsa import cli
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.coverage import PARTS
 from portable_nsa.conformance.matrix import targets
@@ -340,7 +340,7 @@ def test_released_reports_merge_whole_and_serve_as_a_baseline(merge):
 def test_the_installed_command_needs_no_targets_file(tmp_path, capsys, card, status):
     own = suite(None, ATTEND, ["attend"], environment={"device": "NVIDIA B200"})
     (tmp_path / "own.json").write_text(own.to_json())
-    output = Output(installed.main([str(tmp_path), "--require", card]), capsys.readouterr())
+    output = Output(cli.main(["matrix", str(tmp_path), "--require", card]), capsys.readouterr())
     assert (output.results[card], output.status) == ("not run" if status else "passed", status)
 
 

@@ -17,6 +17,7 @@ _COMMANDS = {
     "bench": "time the kernels beside the floor and the installed peers",
     "tune": "measure providers and launch settings on this card, and store the fastest",
     "conformance": "hold a provider's kernels to the contract",
+    "matrix": "merge reports into one table, and compare them with a baseline",
 }
 
 

@@ -1,8 +1,6 @@
-"""Merges conformance and benchmark reports into one table, and compares them with a baseline."""
+"""`portable-nsa matrix`: merges conformance and benchmark reports into one table, and compares them with a baseline."""
 
 import argparse
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..conformance.matrix import merging, page, table, targets
@@ -42,13 +40,3 @@ def show(matrix: Matrix, html: Path | None) -> int:
     print(table.text(matrix))
     console.complain(common.PROGRAM, *troubles)
     return matrix.exit_status or 2 * bool(troubles)
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m portable_nsa.cli.matrix", description=__doc__)
-    add_arguments(parser)
-    return console.run(common.PROGRAM, lambda: run(parser.parse_args(argv)))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
