@@ -15,7 +15,7 @@ from support.modes import MODES
 
 import portable_nsa as nsa
 from portable_nsa.devices import target
-from portable_nsa.ops import OPERATIONS, Kernel, Problem, Relaunch
+from portable_nsa.ops import OPERATIONS, Kernel, Problem, Relaunch, reads
 from portable_nsa.reference import provider as reference
 from portable_nsa.runtime import dispatch, providers, selfcheck
 
@@ -195,6 +195,19 @@ def test_a_kernel_for_fp16_alone_is_checked_in_fp16():
 
     assert failure("attend", Kernel(RIGHT["attend"].run, only_fp16)) is None
     assert "relative error" in failure("attend", Kernel(FAULTS["two-percent"][1], only_fp16))
+
+
+@pytest.mark.parametrize(("option", "wrong"), [("min_p", 0.0), ("seeds", None), ("new_lens", torch.tensor([3, 4, 4]))])
+def test_the_options_that_accept_says_it_reads_are_checked(option, wrong):
+    run = spoilt("accept", lambda call: call.seeds is not None, **{option: lambda _: wrong})
+    assert failure("accept", Kernel(run)) is None
+    assert "differ" in failure("accept", Kernel(reads("min_p", "seeds", "new_lens")(run)))
+
+
+def test_flashmlas_widened_prefill_is_checked():
+    flashmla = pytest.importorskip("portable_nsa.backends.cuda.flashmla")
+    card, kernel = CARD._replace(vendor="cuda", arch="sm_100"), Kernel(doubled_scale(flashmla._worth_widening))
+    assert "relative error" in selfcheck.failure("attend", kernel, card, CONFIG, torch.device("cpu"))
 
 
 def test_fused_selection_is_checked():

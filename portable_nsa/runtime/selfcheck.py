@@ -54,10 +54,12 @@ class _Kind(NamedTuple):
     new: int  # tokens of each request
     trees: bool = False
     slot_table: bool = False
+    optional: tuple[str, ...] = ()  # as in Problem
 
 
 _CHAINS, _TREES = _Kind(len(_PARENTS)), _Kind(len(_PARENTS), trees=True)
 _SLOTS = _CHAINS._replace(slot_table=True)
+_OPTIONS = _CHAINS._replace(optional=("min_p", "seeds", "new_lens"))
 
 
 def model(operation: str, config: Config | None) -> Config:
@@ -115,7 +117,7 @@ class _Trial:
         assert config and dtype
         self.config, self.device, self.dtype, self.reference = config, device, dtype, provider.load(target)
         self._generator = torch.Generator().manual_seed(0)
-        (latent_format, index_format, page), (new, trees, slot_table) = layout, kind
+        (latent_format, index_format, page), (new, trees, slot_table, optional) = layout, kind
         width, requests = -(-(config.topk + 400) // page), _REQUESTS
         self.kind, self.count = kind, requests * new
         stored: dict[str, Any] = {"page_size": page, "latent_format": latent_format, "index_format": index_format}
@@ -136,7 +138,7 @@ class _Trial:
         self.problem = problem._replace(
             plan=shape, cache=self.cache.layout, width=config.topk, placement=self.cache.placement
         )
-        self.problem = self.problem._replace(power_of_two_scales=True)
+        self.problem = self.problem._replace(power_of_two_scales=True, optional=optional)
         self.layer: dict[str, Any] = {"tokens": self.tokens, "cache": self.cache}
 
     def fill(self) -> "_Trial":
@@ -156,12 +158,14 @@ class _Trial:
 
 
 def _kinds(operation: str, target: Target) -> tuple[_Kind, ...]:
+    prefill = (_Kind(64),) if target.vendor == "cuda" else ()  # FlashMLA widens the rows, and takes another kernel
     return {
         "store": (_CHAINS,),
         "score": (_CHAINS, _TREES, _SLOTS, _Kind(1), _Kind(2), _Kind(32)),  # a request's tokens size its product
         "topk": (_CHAINS, _TREES, _Kind(target.units // _REQUESTS + 1)),  # the last has more rows than units
+        "attend": (_CHAINS, _TREES, _SLOTS, *prefill),
         "commit": (_TREES,),
-        "accept": (_CHAINS, _TREES),
+        "accept": (_CHAINS, _TREES, _OPTIONS),
     }.get(operation, (_CHAINS, _TREES, _SLOTS))
 
 
@@ -328,7 +332,10 @@ def _close_attention(trial: _Trial, kernel: Kernel, call: AttendCall) -> None:
 
 
 def _accept(trial: _Trial, kernel: Kernel) -> None:
-    """One greedy request, one sampled, and one sampled under top-k and top-p. Then all three greedy."""
+    """One greedy request, one sampled, and one sampled under top-k and top-p. Then all three greedy.
+
+    With the options, the logits are packed and the coins come from seeds. A high temperature makes min-p matter.
+    """
     logits = 4 * trial.normal(_REQUESTS, len(_PARENTS), _VOCABULARY, dtype=torch.float32)
     drafts = logits.argmax(2).roll(1, 1)
     if trial.kind.trees:
@@ -339,7 +346,13 @@ def _accept(trial: _Trial, kernel: Kernel) -> None:
     uniforms = trial.normal(*drafts.shape, dtype=torch.float32).sigmoid() / 2
     temperature, top_p = torch.tensor([[0, 1, 0.7], [1, 1, 0.9]], dtype=torch.float32, device=trial.device)
     top_k = torch.tensor([0, 0, 50], device=trial.device)
-    for sampling in ((temperature, top_k, top_p, uniforms), (0.0, 0, 1.0, None)):
+    samplings: list[tuple[Any, ...]] = [(temperature, top_k, top_p, uniforms), (0.0, 0, 1.0, None)]
+    if trial.kind.optional:
+        new_lens = torch.full((_REQUESTS,), trial.kind.new, device=trial.device)
+        given |= {"logits": logits.flatten(0, 1), "new_lens": new_lens, "slots": trial.tokens.slots}
+        given |= {"plan": trial.tokens, "seeds": torch.arange(_REQUESTS, device=trial.device), "min_p": 0.3}
+        samplings = [(4.0, 0, 1.0, None)]
+    for sampling in samplings:
         given.update(zip(("temperature", "top_k", "top_p", "uniforms"), sampling, strict=True))
         tokens, counts, path = (trial.unwritten(*shape).long() for shape in (drafts.shape, (_REQUESTS,), drafts.shape))
         call = AcceptCall(**given, tokens=tokens, counts=counts, path=path)
