@@ -6,7 +6,7 @@ import sys
 import pytest
 
 _JIT = "portable_nsa.backends.cuda.jit.program"
-_MODULES = ("portable_nsa.runtime.", "portable_nsa.devices.", "portable_nsa.backends.cuda.hopper.")
+_MODULES = tuple(f"portable_nsa.{part}." for part in ("runtime", "devices", "tables", "backends.cuda.hopper"))
 _Memo = type(functools.cache(print))
 
 
