@@ -11,16 +11,22 @@ import sys
 from .. import packages
 
 
+def folder_of(package: str, release: str) -> str | None:
+    """What to put on the path for that release, if anything. Raises CalledProcessError if pip fails."""
+    installed = next(iter(importlib.metadata.distributions(name=package)), None)
+    if installed is not None and f"{installed.version}.".startswith(f"{release}."):
+        return None
+    return packages.installed(f"{package}-{release}", "--no-deps", f"{package}=={release}.*")
+
+
 def main(package: str, release: str, *arguments: str) -> int:
     environment = dict(os.environ)
-    installed = next(iter(importlib.metadata.distributions(name=package)), None)
-    if installed is None or not f"{installed.version}.".startswith(f"{release}."):
-        try:
-            folder = packages.installed(f"{package}-{release}", "--no-deps", f"{package}=={release}.*")
-        except subprocess.CalledProcessError:
-            print(f"pip could not install {package} {release}")
-            return packages.NOT_RUN
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    try:
+        if folder := folder_of(package, release):
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    except subprocess.CalledProcessError:
+        print(f"pip could not install {package} {release}")
+        return packages.NOT_RUN
     return subprocess.call([sys.executable, "-m", "pytest", *arguments], env=environment)
 
 
