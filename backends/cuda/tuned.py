@@ -46,12 +46,17 @@ def settings(target: Target) -> Settings:
         attend = functools.partial(_attend_hopper, tuned.attend)
         return dataclasses.replace(tuned, score=_score_hopper, topk=_topk, attend=attend)
     if capability // 10 == 10:
-        return dataclasses.replace(tuned, score=_score_blackwell, topk=_topk, attend=_attend_blackwell)
+        return dataclasses.replace(tuned, score=_score_blackwell, topk=_topk_blackwell, attend=_attend_blackwell)
     return tuned
 
 
 def _topk(crowded: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128})
+
+
+def _topk_blackwell(crowded: bool) -> Tiling:
+    """Under Hopper's bound on registers, Triton 3.9 spills here."""
+    return _topk(crowded)._replace(options={"maxnreg": 168})
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
