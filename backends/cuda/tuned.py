@@ -72,7 +72,7 @@ def _score_hopper(columns: int, key_bytes: int) -> Tiling:
 def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
     if columns <= 64:
         return Tiling(keys=128, warps=4, stages=5, occupancy=2, heads=256)
-    return Tiling(keys=128 if columns <= 128 else 64, warps=8, stages=5, occupancy=1, heads=256)
+    return Tiling(keys=64, warps=8, stages=5, occupancy=1, heads=256)
 
 
 def _attend_without_fp8(default: Callable[..., Tiling], heads: int, latent_format: str, crowded: bool) -> Tiling:
