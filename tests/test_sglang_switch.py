@@ -9,7 +9,8 @@ import pytest
 
 import portable_nsa as nsa
 from portable_nsa.cli.common import kernel_choice
-from portable_nsa.integrations.sglang import kernels, options, register, releases, sharing
+from portable_nsa.integrations import plugins
+from portable_nsa.integrations.sglang import kernels, options, register, releases
 
 GLM = {
     "architectures": ["GlmMoeDsaForCausalLM"],
@@ -58,7 +59,7 @@ def test_one_refusal_names_all_that_is_unsupported():
     with pytest.raises(nsa.UnsupportedError) as refusal:
         options.check({"speculative_eagle_topk": 4, "enable_hisparse": True}, model(index_kpool=4))
     assert str(refusal.value).splitlines()[1:] == [
-        "  the model selects with pool=4, which the plugin does not serve",
+        "  the model's index_kpool asks for pooled index keys",
         "  --speculative-eagle-topk 4 asks for draft trees",
         "  --enable-hisparse asks for a cache on the host",
     ]
@@ -108,14 +109,14 @@ def test_other_versions_need_the_switch(monkeypatch, version, switch, accepted):
 @pytest.mark.parametrize("text", ["portable", "auto,attend=trtllm", "score=deepgemm, native", "topk=flashinfer"])
 def test_kernels_are_named_as_on_the_command_line(monkeypatch, text):
     monkeypatch.setenv("PORTABLE_NSA_KERNELS", text)
-    assert len(kernels.named()) == 5 and kernels.named().items() <= kernel_choice(text).items()
+    assert len(plugins.named_kernels()) == 5 and plugins.named_kernels().items() <= kernel_choice(text).items()
 
 
 @pytest.mark.parametrize(("text", "named"), [("fastest", "'fastest'"), ("a=auto", "'a'"), ("auto,native", "one name")])
 def test_unknown_kernels_are_refused(monkeypatch, text, named):
     monkeypatch.setenv("PORTABLE_NSA_KERNELS", text)
     with pytest.raises(nsa.UnsupportedError, match=f"PORTABLE_NSA_KERNELS: .*{named}"):
-        kernels.named()
+        plugins.named_kernels()
 
 
 @pytest.mark.parametrize(
@@ -130,11 +131,11 @@ def test_unknown_kernels_are_refused(monkeypatch, text, named):
 def test_attention_is_in_fp8_only_where_sglangs_would_be(monkeypatch, rows, sglangs, serves, expected):
     monkeypatch.delenv("PORTABLE_NSA_KERNELS", raising=False)
     if serves:  # as on a B200
-        monkeypatch.setattr(kernels, "_refusal", lambda *_, **__: None)
+        monkeypatch.setattr(plugins, "_try", lambda *_, **__: None)
     assert kernels.choose(nsa.Config.preset("glm-5", tp=8), {"latent_format": rows}, sglangs, device="cpu") == expected
 
 
 def test_an_unknown_way_of_sharing_is_refused(monkeypatch):
     monkeypatch.setenv("PORTABLE_NSA_SHARE", "1")
     with pytest.raises(nsa.UnsupportedError, match="one of auto, always, never, got '1'"):
-        sharing.mode()
+        plugins.sharing()

@@ -1,15 +1,19 @@
 """The vLLM plugin's switch and its refusals, which need no vLLM. `make matrix TARGET=vllm` tests the rest."""
 
+import importlib.util
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import portable_nsa as nsa
+from portable_nsa.backends.shared import vendor
 from portable_nsa.integrations import plugins
-from portable_nsa.integrations.vllm import options, register
+from portable_nsa.integrations.vllm import libraries, options, register
 
 GLM = {
     "architectures": ["GlmMoeDsaForCausalLM"],
@@ -65,13 +69,13 @@ def test_a_failure_stops_the_launch(monkeypatch, switch, kernels, version, named
 def test_named_kernels_are_tried_at_once_and_fp8_attention_only_where_it_serves(monkeypatch):
     config, layout = nsa.Config(2, 4, 0.1, topk=8), {"latent_format": "fp8_raw"}
     monkeypatch.delenv("PORTABLE_NSA_KERNELS", raising=False)
-    assert plugins.attention(config, layout, "reference", device="cpu")[1] == "attend=reference"
-    assert plugins.attention(config, layout, "trtllm-fp8", device="cpu")[1] == "auto"
+    assert plugins.in_words(plugins.choose_kernels(config, layout, "reference", device="cpu")) == "attend=reference"
+    assert plugins.in_words(plugins.choose_kernels(config, layout, "trtllm-fp8", device="cpu")) == "auto"
     monkeypatch.setenv("PORTABLE_NSA_KERNELS", "reference,attend=flashmla")
     with pytest.raises(
         nsa.UnsupportedError, match="attend=flashmla cannot serve this launch: no kernel serves 'attend'"
     ):
-        plugins.attention(config, layout, None, device="cpu")
+        plugins.choose_kernels(config, layout, None, device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,15 @@ def test_named_kernels_are_tried_at_once_and_fp8_attention_only_where_it_serves(
 )
 def test_ranks_share_only_long_prefills_over_fast_links(prefill, nvlink, pays):
     assert plugins.sharing_pays(nsa.Config.preset("glm-5", tp=8), [prefill], 8, nvlink) is pays
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_vllms_own_deep_gemm_is_found_unless_one_is_installed(installed):
+    bundled, own = (importlib.util.module_from_spec(ModuleSpec(name, None)) for name in ("bundled", "own"))
+    modules = {"vllm.third_party.deep_gemm": bundled, "deep_gemm": own if installed else None}
+    with mock.patch.dict(sys.modules, modules):
+        libraries.offer_deep_gemm()
+        assert vendor.library("deep_gemm") is (own if installed else bundled)
 
 
 def test_all_that_is_unsupported_is_named():
@@ -110,6 +123,7 @@ def test_all_that_is_unsupported_is_named():
         ({"architectures": ["LlamaForCausalLM"]}, "is a LlamaForCausalLM"),
         ({"index_topk": None}, "has no indexer"),
         ({"index_kpool": 4}, "index_kpool"),
+        ({"use_compressed_indexer": True}, "use_compressed_indexer"),
     ],
 )
 def test_a_model_that_vllms_dsa_code_does_not_describe_is_refused(model, named):

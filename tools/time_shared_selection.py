@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import portable_nsa as nsa
 from portable_nsa.bench import timing, workloads
-from portable_nsa.integrations.sglang.sharing import exchange_seconds
+from portable_nsa.integrations.plugins import exchange_seconds
 
 RANKS, ROWS = 8, ("3", "4", "ragged", "7", "prefill-160k")
 

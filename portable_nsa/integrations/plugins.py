@@ -1,6 +1,7 @@
 """What the engines' plugins share: the switch, the choice of kernels, shared selection, refusals and faults."""
 
 import contextlib
+import dataclasses
 import os
 import traceback
 import weakref
@@ -15,7 +16,7 @@ SWITCH, KERNELS, SHARE = "PORTABLE_NSA", "PORTABLE_NSA_KERNELS", "PORTABLE_NSA_S
 _OPERATIONS = "plan", "store", "score", "topk", "attend"  # engines accept and commit drafts themselves
 _SHARING = "auto", "always", "never"
 # An H100's seconds for one key of one token, measured at GLM-5's geometry.
-_SCORE_A_HEAD, _TOPK = 0.24e-12, 2.8e-12
+_SCORE_A_HEAD, _TOPK = 0.19e-12, 2.3e-12
 # Assumed for an all-gather: the seconds that any takes, and the bytes a second that a rank receives.
 _LATENCY, _NVLINK, _OTHER_LINK = 40e-6, 200e9, 15e9
 _LEAST_GAIN = 3  # times the exchange, which is only estimated
@@ -23,6 +24,7 @@ _LEAST_GAIN = 3  # times the exchange, which is only estimated
 # By their keys in a checkpoint's config. The engines' code for plain DSA has no way to hand these over.
 _FEATURES = {
     "index_kpool": "pooled index keys",
+    "use_compressed_indexer": "pooled index keys",
     "index_init_tokens": "forced picks",
     "index_local_tokens": "forced picks",
     "ssmax_scaling": "SSMax",
@@ -33,7 +35,7 @@ _FEATURES = {
 _PLANS: weakref.WeakKeyDictionary[nsa.SparseAttention, nsa.Plan] = weakref.WeakKeyDictionary()
 
 
-def switch_on(engine: str, versions: Collection[str], take_over: Callable[[], None]) -> None:
+def switch_on(engine: str, take_over: Callable[[], None]) -> None:
     """Calls `take_over` if the switch is on. A failure is a SystemExit, since an engine may only log an Exception."""
     switch = os.environ.get(SWITCH, "")
     if switch in ("", "0"):
@@ -41,9 +43,6 @@ def switch_on(engine: str, versions: Collection[str], take_over: Callable[[], No
     if switch != "1":
         raise SystemExit(f"portable_nsa: expected {SWITCH} to be 1 or 0, got {switch!r}")
     try:
-        version = __import__(engine.lower()).__version__
-        if version.partition("+")[0] not in versions:
-            raise nsa.UnsupportedError(f"it supports {engine} {' and '.join(versions)}, but this is {version}")
         named_kernels()
         sharing()
         take_over()
@@ -71,35 +70,40 @@ def named_kernels() -> dict[str, str] | None:
     return choice
 
 
-def attention(
+def choose_kernels(
     config: nsa.Config, layout: Mapping[str, Any], fp8_attention: str | None, **settings: Any
-) -> tuple[nsa.SparseAttention, str]:
-    """With the user's kernels, or else `auto`, and the choice in words. It raises if they cannot serve `layout`.
+) -> dict[str, str]:
+    """The user's kernels, or else none, which is `auto`. It raises if the user's cannot serve a cache of `layout`.
 
     `fp8_attention` names a provider that computes in fp8, where the engine's own kernel would. It is tried first.
     """
     if choice := named_kernels():
         try:
-            return _tried(config, layout, kernels=choice, **settings), os.environ[KERNELS]
+            _try(config, layout, kernels=choice, **settings)
         except nsa.UnsupportedError as error:
             raise nsa.UnsupportedError(f"{KERNELS}={os.environ[KERNELS]} cannot serve this launch: {error}") from None
+        return choice
     if fp8_attention:
         with contextlib.suppress(nsa.UnsupportedError):
-            return _tried(config, layout, kernels={"attend": fp8_attention}, **settings), f"attend={fp8_attention}"
-    return nsa.SparseAttention(config, **settings), "auto"
+            _try(config, layout, kernels={"attend": fp8_attention}, **settings)
+            return {"attend": fp8_attention}
+    return {}
 
 
-def _tried(config: nsa.Config, layout: Mapping[str, Any], **settings: Any) -> nsa.SparseAttention:
-    """It has selected and attended for a decode and a prefill step of padding, over a cache of one page."""
+def in_words(choice: Mapping[str, str]) -> str:
+    return ",".join(f"{operation}={name}" for operation, name in choice.items() if name != "auto") or "auto"
+
+
+def _try(config: nsa.Config, layout: Mapping[str, Any], **settings: Any) -> None:
+    """Takes a decode and a prefill step of padding through a cache of one page."""
     attn = nsa.SparseAttention(config, **settings)
     cache = nsa.Cache.allocate(config, 1, device=attn.device, **layout)
     table = torch.zeros(1, 2 * config.topk // cache.page_size + 1, dtype=torch.int32, device=attn.device)
-    shapes = (config.heads, config.latent_dim + config.rope_dim), (config.index_heads, config.index_dim)
+    row, heads = config.latent_dim + config.rope_dim, config.index_heads
+    shapes = (config.heads, row), (row,), (heads, config.index_dim), (config.index_dim,), (heads,)
     for tokens in (1, 16):
         plan = attn.plan(nsa.Batch.extend(table, [-1], [tokens], page_size=cache.page_size))
-        q, index_q = (table.new_zeros(tokens, *shape, dtype=cache.layout.dtype) for shape in shapes)
-        attn.attend(plan, cache, q, attn.select(plan, cache, index_q, index_q[..., 0].float()))
-    return attn
+        attn(plan, cache, *(table.new_zeros(tokens, *shape, dtype=cache.layout.dtype) for shape in shapes))
 
 
 def sharing() -> str:
@@ -116,10 +120,13 @@ def sharing_pays(config: nsa.Config, prefills: Collection[tuple[int, int]], rank
         """Keys, by a request's first `length` tokens. Those that see at most `topk` positions score none."""
         return max(0, length * (length + 1) - config.topk * (config.topk + 1)) // 2
 
-    keys, others = sum(scored(length) - scored(length - new) for length, new in prefills), 1 - 1 / ranks
-    exchanged = others * sum(new for _, new in prefills) * config.topk * 4
-    saving = others * keys * (config.index_heads * _SCORE_A_HEAD + _TOPK)
-    return saving >= _LEAST_GAIN * (_LATENCY + exchanged / (_NVLINK if nvlink else _OTHER_LINK))
+    keys = sum(scored(length) - scored(length - new) for length, new in prefills)
+    saving = (1 - 1 / ranks) * keys * (config.index_heads * _SCORE_A_HEAD + _TOPK)
+    return saving >= _LEAST_GAIN * exchange_seconds(sum(new for _, new in prefills), config.topk, ranks, nvlink)
+
+
+def exchange_seconds(tokens: int, topk: int, ranks: int, nvlink: bool) -> float:
+    return _LATENCY + (1 - 1 / ranks) * tokens * topk * 4 / (_NVLINK if nvlink else _OTHER_LINK)
 
 
 def config(model: Any, tp: int = 1) -> nsa.Config:
@@ -135,9 +142,13 @@ def model_objections(model: Any, architectures: Collection[str]) -> Iterator[str
         yield from features
         return
     try:
-        config(model)
+        geometry = config(model)
     except nsa.InputError as error:
         yield str(error)
+        return
+    for field in dataclasses.fields(geometry):  # the library's further rules need calls that no plugin makes
+        if field.kw_only and (value := getattr(geometry, field.name)) != field.default:
+            yield f"the model selects with {field.name}={value}, which the plugin does not serve"
 
 
 def _asks(model: Any, key: str) -> bool:
@@ -156,7 +167,8 @@ def watch(attn: nsa.SparseAttention, plan: nsa.Plan) -> None:
     _PLANS[attn] = plan
 
 
-def raise_faults() -> None:
-    """Any that the device has reported for a watched SparseAttention. It neither waits nor launches."""
-    for plan in list(_PLANS.values()):
-        plan.check(wait=False)
+def raise_faults(attn: nsa.SparseAttention | None = None) -> None:
+    """Any that the device has reported for `attn`, or for all that are watched. It neither waits nor launches."""
+    for watched in list(_PLANS) if attn is None else [attn]:
+        if watched in _PLANS:
+            _PLANS[watched].check(wait=False)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import portable_nsa as nsa
 
-from . import faults, kernels, options, sharing, table, units
+from .. import plugins
+from . import faults, kernels, table, units
 from .pools import Pools
 
 _GROUP = 8  # the most tokens that the library scores in one read of their keys
@@ -26,6 +27,12 @@ def settings(config: nsa.Config, layout: dict[str, Any], device: torch.device) -
 def is_empty(forward_batch: Any) -> bool:
     """SGLang may not plan such a step, so the backend's plan may be an older step's."""
     return forward_batch.forward_mode.is_idle() or not forward_batch.batch_size
+
+
+def _nvlink(ranks: Any) -> bool:
+    """SGLang keeps its own all-reduce only for ranks that are fully linked, or for a pair."""
+    all_reduce = getattr(ranks, "ca_comm", None)
+    return not getattr(all_reduce, "disabled", True) and getattr(all_reduce, "full_nvlink", True)
 
 
 class Backend(base_attn_backend.AttentionBackend):
@@ -53,14 +60,14 @@ class Backend(base_attn_backend.AttentionBackend):
         self.runner_ids = getattr(model_runner, "runner_ids", None)
         # 0.5.17 sizes EAGLE's mask by this, and a request can run past the context as far as the table goes.
         self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
-        config = options.config(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
+        config = plugins.config(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
         self.pools = Pools(config, self.token_to_kv_pool)
         self.table = table.of(self.req_to_token_pool, self.token_to_kv_pool.page_size)
         self._settings = settings(config, self.pools.layout, self.table.pages.device)
         self.batch_invariant = self._settings["batch_invariant"]
         self.attn = nsa.SparseAttention(config, **self._settings)
         self._variants = {(config.scale, 0): self.attn}
-        self._sharing = sharing.mode() if get_parallel().attn_tp_size > 1 else "never"
+        self._sharing = plugins.sharing() if get_parallel().attn_tp_size > 1 else "never"
         self._draft_step = speculative_step_id
         self._graph_plans: dict[tuple[int, int], nsa.Plan] = {}
         self._all_positions: Tensor | None = None
@@ -89,7 +96,8 @@ class Backend(base_attn_backend.AttentionBackend):
     def _choose_prefill(self, forward_batch: Any, lengths: list[int]) -> None:
         self.within_topk = max(lengths) <= self.attn.config.topk
         if self._sharing == "auto" and not self.within_topk:
-            self.shares = sharing.pays(self.attn.config, lengths, forward_batch.extend_seq_lens_cpu, self.ranks)
+            prefills = list(zip(lengths, forward_batch.extend_seq_lens_cpu, strict=True))
+            self.shares = plugins.sharing_pays(self.attn.config, prefills, self.ranks.world_size, _nvlink(self.ranks))
         # Under two-batch overlap, the model would dequantise a half's prefix by the whole step's table.
         if self.dense and not (forward_batch.tbo_children and self.pools.latent_format != "plain"):
             self.dense.set_dsa_prefill_impl(forward_batch)
@@ -211,7 +219,7 @@ class Backend(base_attn_backend.AttentionBackend):
     def _new_plan(self, batch: nsa.Batch, max_tokens: int | None = None) -> nsa.Plan:
         with faults.naming_the_request():
             plan = self.attn.plan(batch, max_tokens=max_tokens)
-        faults.watch(self.attn, plan)
+        plugins.watch(self.attn, plan)
         return plan
 
     def _variant(self, scale: float, more_reserved: int = 0) -> nsa.SparseAttention:

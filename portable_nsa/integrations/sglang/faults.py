@@ -1,25 +1,19 @@
 """Stops the engine for a fault that the device has found. Nothing here waits for the device or launches on it."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import portable_nsa as nsa
 
-# Any plan of a SparseAttention raises the faults of all its plans.
-_PLANS: weakref.WeakKeyDictionary[nsa.SparseAttention, nsa.Plan] = weakref.WeakKeyDictionary()
+from .. import plugins
+
 _REQUEST_IDS: dict[int, str] = {}  # by row. A process has one table, which the draft model shares
 
 
-def watch(attn: nsa.SparseAttention, plan: nsa.Plan) -> None:
-    _PLANS[attn] = plan
-
-
-def check(attn: nsa.SparseAttention) -> None:
-    if attn in _PLANS:
-        with naming_the_request():
-            _PLANS[attn].check(wait=False)
+def check(attn: nsa.SparseAttention | None = None) -> None:
+    with naming_the_request():
+        plugins.raise_faults(attn)
 
 
 @contextlib.contextmanager
@@ -43,6 +37,5 @@ def allocate_rows(original: Callable[..., list[int] | None], pool: Any, reqs: Se
 
 def stream_output(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """The host has the step's tokens by now, so it has the step's faults too. No further step may follow."""
-    for attn in list(_PLANS):
-        check(attn)
+    check()
     original(*args, **kwargs)

@@ -1,10 +1,9 @@
 """Which of SGLang's models and launch options the plugin can serve."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import portable_nsa as nsa
+from .. import plugins
 
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
 
@@ -35,42 +34,11 @@ _OPTIONS: dict[str, tuple[tuple[object, ...], str]] = {
     "cuda_graph_backend_decode": (("full", "disabled"), "decode graphs in pieces"),
     "cuda_graph_persistence": ((), "saved graphs, which would outlive their plans"),
 }
-_MODEL_FEATURES = {
-    "index_init_tokens": "forced picks",
-    "index_local_tokens": "forced picks",
-    "ssmax_scaling": "SSMax",
-    "indexer_ssmax_scaling": "SSMax",
-    "kv_sharing_config": "layers that share a cache",
-}
-
-
-def config(model: Any, tp: int = 1) -> nsa.Config:
-    """SGLang rotates, and each layer has its own scale, so the reader need not judge the RoPE block."""
-    return nsa.Config.from_pretrained(model.to_dict() | {"rope_parameters": None, "rope_scaling": None}, tp=tp)
 
 
 def check(arguments: Mapping[str, Any], model: Any) -> None:
     """Raises for all that is unsupported in SGLang's resolved arguments and in the target's transformers config."""
-    if reasons := [*_model_objections(model), *_option_objections(arguments)]:
-        heading = "portable_nsa cannot serve this launch. Change it, or unset PORTABLE_NSA:"
-        raise nsa.UnsupportedError("\n  ".join([heading, *reasons]))
-
-
-def _model_objections(model: Any) -> Iterator[str]:
-    if (architecture := model.architectures[0]) not in ARCHITECTURES:
-        yield f"the model is a {architecture}, not one of {', '.join(ARCHITECTURES)}"
-        return
-    try:
-        geometry = config(model)
-    except nsa.InputError as error:
-        yield str(error)
-    else:  # the library's further rules, such as pooling, need calls that the plugin does not make
-        for field in dataclasses.fields(geometry):
-            if field.kw_only and (value := getattr(geometry, field.name)) != field.default:
-                yield f"the model selects with {field.name}={value}, which the plugin does not serve"
-    for key, feature in _MODEL_FEATURES.items():
-        if getattr(model, key, None):
-            yield f"the model's {key} asks for {feature}"
+    plugins.refuse([*plugins.model_objections(model, ARCHITECTURES), *_option_objections(arguments)])
 
 
 def _option_objections(arguments: Mapping[str, Any]) -> Iterator[str]:

@@ -17,21 +17,8 @@ from sglang.srt.runtime_context import get_context, get_exec, get_parallel
 
 import portable_nsa as nsa
 
-from . import (
-    backend,
-    dense,
-    faults,
-    indexer,
-    kernels,
-    options,
-    overlap,
-    pools,
-    releases,
-    sharing,
-    signatures,
-    units,
-    warmup,
-)
+from .. import plugins
+from . import backend, dense, faults, indexer, options, overlap, pools, releases, signatures, units, warmup
 
 logger = logging.getLogger("portable_nsa")
 
@@ -45,8 +32,6 @@ _TBO = "sglang.srt.batch_overlap.two_batch_overlap:"
 def apply() -> None:
     if pkgutil.resolve_name(_DSA + "DeepseekSparseAttnBackend") is backend.Backend:
         return
-    kernels.named()
-    sharing.mode()
     replacements = {
         _DSA + "DeepseekSparseAttnBackend": backend.Backend,
         _DSA + "DeepseekSparseAttnMultiStepBackend": backend.DraftBackends,
@@ -106,7 +91,7 @@ def _load_model(original: Callable[..., None], runner: Any) -> None:
     if not runner.is_draft_worker:
         arguments, model = get_context().resolved_server_args_dict(), runner.model_config.hf_config
         options.check(arguments, model)
-        config = options.config(model, tp=get_parallel().attn_tp_size)
+        config = plugins.config(model, tp=get_parallel().attn_tp_size)
         backend.settings(config, pools.expected_layout(), torch.empty(0, device=runner.device).device)
         # 0.5.17 reads the setting from either place.
         for graphs in (get_exec().graph.cuda_graph_config, runner.server_args.cuda_graph_config):
@@ -134,7 +119,7 @@ def _init_attention_backends(original: Callable[..., None], runner: Any) -> None
             f"{serving.pools.latent_format} latent rows",
             " ".join(f"{operation}={'/'.join(names)}" for operation, names in providers.items()),
             f"prefill graphs {get_exec().graph.cuda_graph_config.prefill.backend}",
-            f"sharing {sharing.mode() if serving.ranks else 'never'}",
+            f"sharing {plugins.sharing() if serving.ranks else 'never'}",
         ]
         logger.info(
             "portable_nsa %s serves DSA in SGLang %s: %s", nsa.__version__, sglang.__version__, ", ".join(facts)

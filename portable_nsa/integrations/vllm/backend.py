@@ -19,7 +19,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 import portable_nsa as nsa
 
 from .. import plugins
-from . import options
+from . import libraries, options
 
 WORKSPACE_BYTES = 256 << 20
 
@@ -84,10 +84,13 @@ class Passes:
     def __init__(self, config: nsa.Config, layout: dict[str, Any], device: torch.device, overlapped: bool) -> None:
         # On a B200, vLLM's own kernel for these rows computes in fp8 too.
         rounds = layout["latent_format"] == "fp8_raw" and current_platform.is_cuda() and not envs.VLLM_BATCH_INVARIANT
+        settings: dict[str, Any]
         settings = {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT), "workspace_bytes": WORKSPACE_BYTES}
-        self.attn, self.kernels = plugins.attention(
-            config, layout, "trtllm-fp8" if rounds else None, device=device, **settings
-        )
+        if device.type == "cuda" and current_platform.is_cuda():
+            libraries.offer_deep_gemm()
+        choice = plugins.choose_kernels(config, layout, "trtllm-fp8" if rounds else None, device=device, **settings)
+        self.attn = nsa.SparseAttention(config, device=device, kernels=choice, **settings)
+        self.kernels = plugins.in_words(choice)
         # A half's all-gather would run beside the other half's collectives, in an order that ranks need not share.
         self._sharing = "never" if overlapped else plugins.sharing()
         self._plans: dict[int, dict[tuple[int, int], nsa.Plan]] = {}  # by half, then by table
