@@ -17,6 +17,8 @@ from ...kernels import provider
 from ...kernels.settings import Settings, Tiling, default_settings
 from ...ops import Kernels
 
+_TIMED = triton.__version__.startswith("3.6.")  # later releases take more registers, and spill under its bounds
+
 
 @triton.jit
 def _pdl_wait() -> None:
@@ -46,17 +48,12 @@ def settings(target: Target) -> Settings:
         attend = functools.partial(_attend_hopper, tuned.attend)
         return dataclasses.replace(tuned, score=_score_hopper, topk=_topk, attend=attend)
     if capability // 10 == 10:
-        return dataclasses.replace(tuned, score=_score_blackwell, topk=_topk_blackwell, attend=_attend_blackwell)
+        return dataclasses.replace(tuned, score=_score_blackwell, topk=_topk, attend=_attend_blackwell)
     return tuned
 
 
-def _topk(crowded: bool) -> Tiling:
-    return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128})
-
-
-def _topk_blackwell(crowded: bool) -> Tiling:
-    """Under Hopper's bound on registers, Triton 3.9 spills here."""
-    return _topk(crowded)._replace(options={"maxnreg": 168})
+def _topk() -> Tiling:
+    return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128 if _TIMED else 168})
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
@@ -65,6 +62,8 @@ def _score_hopper(columns: int, key_bytes: int) -> Tiling:
         return Tiling(keys=64, warps=4, stages=3, occupancy=2, heads=128)
     if columns == 128:  # memory is then the limit, and a deeper pipeline gains more
         return Tiling(keys=64, warps=4, stages=9, occupancy=2, heads=128)
+    if not _TIMED:
+        return Tiling(keys=64, warps=4, stages=5, occupancy=2, heads=128)
     stages = 5 if columns < 128 else 4  # a fifth would spill
     return Tiling(keys=64, warps=4, stages=stages, occupancy=3, heads=128, options={"maxnreg": 168})
 
@@ -75,24 +74,24 @@ def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=8, stages=5, occupancy=1, heads=256)
 
 
-def _attend_without_fp8(default: Callable[..., Tiling], heads: int, latent_format: str, crowded: bool) -> Tiling:
+def _attend_without_fp8(default: Callable[..., Tiling], heads: int, latent_format: str) -> Tiling:
     """Decoding fp8 by hand takes the registers that more keys would need."""
     if latent_format == "plain":
-        return default(heads, latent_format, crowded)
+        return default(heads, latent_format)
     return Tiling(keys=16, warps=4, stages=1, occupancy=2, heads=min(heads, 32), head_rows=heads >= 32)
 
 
-def _attend_hopper(default: Callable[..., Tiling], heads: int, latent_format: str, crowded: bool) -> Tiling:
+def _attend_hopper(default: Callable[..., Tiling], heads: int, latent_format: str) -> Tiling:
     if latent_format == "plain" and heads == 16:
         return Tiling(keys=32, warps=4, stages=5, occupancy=2, heads=16, head_rows=True)
     if latent_format == "fp8" and heads >= 64:
-        return default(heads, latent_format, crowded)._replace(stages=3)
+        return default(heads, latent_format)._replace(stages=3)
     if latent_format == "plain" or heads >= 32:
-        return default(heads, latent_format, crowded)
+        return default(heads, latent_format)
     # Triton 3.6 keeps 8 heads on mma.sync. Later releases take wgmma from 64 keys up, which spills.
-    return Tiling(keys=64 if triton.__version__.startswith("3.6.") else 32, warps=4, stages=2, occupancy=2, heads=8)
+    return Tiling(keys=64 if _TIMED else 32, warps=4, stages=2, occupancy=2, heads=8)
 
 
-def _attend_blackwell(heads: int, latent_format: str, crowded: bool) -> Tiling:
+def _attend_blackwell(heads: int, latent_format: str) -> Tiling:
     """tcgen05 takes 64 keys by 16 heads or more."""
     return Tiling(keys=64, warps=8, stages=1, occupancy=1, heads=16 if heads <= 16 else 32)

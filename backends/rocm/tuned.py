@@ -61,18 +61,18 @@ def _score_cdna4(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=1, stages=stages, occupancy=occupancy, options=_MFMA_32, heads=64)
 
 
-def _topk(crowded: bool) -> Tiling:
+def _topk() -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
-def _attend(heads: int, latent_format: str, crowded: bool) -> Tiling:
+def _attend(heads: int, latent_format: str) -> Tiling:
     # A wave takes over half of a SIMD's 512 registers, so a compute unit holds one program.
     return Tiling(keys=64, warps=4, stages=1, occupancy=1, options=_MFMA_16, heads=16 if heads <= 16 else 32)
 
 
-def _attend_cdna4(heads: int, latent_format: str, crowded: bool) -> Tiling:
+def _attend_cdna4(heads: int, latent_format: str) -> Tiling:
     """Its LDS transposes bytes, and has room for the next step's rows."""
-    tiling = _attend(heads, latent_format, crowded)._replace(head_rows=True, as_columns=True)
+    tiling = _attend(heads, latent_format)._replace(head_rows=True, as_columns=True)
     if heads >= 128 and latent_format != "fp8" and _FITS_LARGEST:  # no registers are left for scales, or the next rows
         return tiling._replace(heads=64, options=_MFMA_32)
     return tiling._replace(stages=2)

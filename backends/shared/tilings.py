@@ -56,9 +56,9 @@ def _following(launches: Launches, operation: str, usual: Kernel, settings: Sett
             return usual
         tiling, heads = _tiling(launch), padded(shape.heads, 8)
 
-        def choose(first: Any, *facts: Any) -> Tiling:
+        def choose(*facts: Any) -> Tiling:
             # Attention also asks about more heads than the call has, to serve a prompt's tokens together.
-            return tiling if operation != "attend" or first == heads else settings.attend(first, *facts)
+            return tiling if operation != "attend" or facts[0] == heads else settings.attend(*facts)
 
         changes: dict[str, Any] = {operation: choose}
         return provider.build(dataclasses.replace(settings, **changes))[operation]

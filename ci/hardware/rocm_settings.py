@@ -19,8 +19,8 @@ from .cards import CARDS
 def load(target: Target) -> Kernels:
     amd = tuned.settings(CARDS["gfx950"])
 
-    def attend(heads: int, latent_format: str, crowded: bool) -> Tiling:
-        return amd.attend(heads, latent_format, crowded)._replace(options={})
+    def attend(heads: int, latent_format: str) -> Tiling:
+        return amd.attend(heads, latent_format)._replace(options={})
 
     return provider.build(
         dataclasses.replace(amd, score=lambda *key: amd.score(*key)._replace(options={}), attend=attend)

@@ -29,7 +29,6 @@ MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 128
 _LEAST_SPLIT = 64  # picks
 _MANY_HEADS = 64
-_CROWD = 4  # tokens for each unit of the device
 _PROMPT_TOKENS = 32  # of a request, on average
 _INF = tl.constexpr(float("inf"))
 _FOLD = tl.constexpr(128.0)  # a row's largest scale, once folded: it leaves the largest code inside fp16
@@ -51,8 +50,7 @@ def attend(settings: Settings, call: AttendCall) -> None:
     layout, limits = call.cache.layout, call.tokens.limits
     assert layout.latent_format is not None
     (rows, heads, dim), width = call.out.shape, call.picks.shape[1]
-    crowded = not call.batch_invariant and call.limit > _CROWD * settings.units
-    tiling = settings.attend(padded(heads, 8), layout.latent_format, crowded)
+    tiling = settings.attend(padded(heads, 8), layout.latent_format)
     head_blocks = blocks(heads, tiling.heads)
     room = settings.units * tiling.occupancy / (call.limit * head_blocks)
     wanted = 1 if call.batch_invariant else min(int(room), math.ceil(room * settings.split_fill))
@@ -63,7 +61,7 @@ def attend(settings: Settings, call: AttendCall) -> None:
         _launch(settings, call, tiling, (call.limit * head_blocks, splits), split, parts=parts, part_sums=part_sums)
         merge(settings, call, parts, part_sums)
         return
-    served, many = None, settings.attend(_MANY_HEADS, layout.latent_format, True)
+    served, many = None, settings.attend(_MANY_HEADS, layout.latent_format)
     together = many.heads // padded(heads, 8)
     is_prefill = limits.max_tokens >= _PROMPT_TOKENS * limits.max_requests and call.limit >= 2 * settings.units
     if together > 1 and is_prefill and not call.batch_invariant:

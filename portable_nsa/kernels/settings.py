@@ -42,11 +42,11 @@ def _score_tiling(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=4, stages=5 if key_bytes <= 128 else 1, occupancy=2, heads=128)
 
 
-def _topk_tiling(crowded: bool) -> Tiling:
+def _topk_tiling() -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
-def attend_tiling(shared_memory: int, heads: int, latent_format: str, crowded: bool) -> Tiling:
+def attend_tiling(shared_memory: int, heads: int, latent_format: str) -> Tiling:
     """By the bytes that a program may use: many heads need their queries and a step's widened rows there."""
     if heads >= 64 and shared_memory >= 224 << 10:
         return Tiling(keys=64, warps=8, stages=2, occupancy=1, heads=64, head_rows=True)
@@ -75,9 +75,9 @@ class Settings:
     quantise_rows: int = 16  # query heads of one program
     quantise_warps: int = 4
     score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
-    topk: Callable[[bool], Tiling] = _topk_tiling  # by whether rows outnumber units
-    # By the padded heads, the latent format, and whether tokens far outnumber units.
-    attend: Callable[[int, str, bool], Tiling] = functools.partial(attend_tiling, 0)  # noqa: RUF009
+    topk: Callable[[], Tiling] = _topk_tiling
+    # By the padded heads and the latent format.
+    attend: Callable[[int, str], Tiling] = functools.partial(attend_tiling, 0)  # noqa: RUF009
     accept: AcceptSettings = AcceptSettings()  # noqa: RUF009
 
     @property
