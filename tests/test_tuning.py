@@ -36,20 +36,12 @@ OWN = Provider("own", "support.candidates:OWN", native=True, general=True, tunab
 @pytest.fixture
 def restart(forget, monkeypatch, tmp_path):
     """An unmeasured card with made-up providers and no tuning file. Call it to start a new process."""
-
-    def restart():
-        forget()
-        for memo in (files.table, files._followed):
-            memo.cache_clear()
-
     monkeypatch.setattr(target, "CPU", CARD)
     monkeypatch.setattr(providers, "PROVIDERS", [OWN, SLOW, WRONG, providers.REFERENCE])
     monkeypatch.setenv("PORTABLE_NSA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv(dispatch.SELF_CHECK_VARIABLE, "0")
     monkeypatch.delenv(files.TUNING_VARIABLE, raising=False)
-    restart()
-    yield restart
-    restart()
+    return forget
 
 
 def small(operation, config=CONFIG, latent_formats=("fp8",)):
