@@ -16,7 +16,7 @@ from ....tables.table import Launch
 from ..jit.program import Grid, Program, Source, build_failures, constants
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
-from . import support
+from . import support, unions
 from .support import MAX_CLUSTER
 
 PARAMS = Struct(
@@ -29,7 +29,8 @@ PARAMS = Struct(
     const int* picks; i64 picks_stride, width;
     u16* out; i64 out_token_stride, out_head_stride;
     const float* sink; float* lse;
-    i64 heads, limit; float scale;
+    int* unions; i64 union_tokens, union_rows, union_stride;
+    i64 heads, limit; float scale, union_worth;
     """,
     TOKENS,
 )
@@ -70,10 +71,17 @@ def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: 
     return FEW_HEADS.variant(arch, CLUSTERED=clustered, MAX_CLUSTER=MAX_CLUSTER, **constants(settings), **common)
 
 
+class ManyHeads(NamedTuple):
+    """An architecture's kernel whose block takes 64 heads, and the one that lists rows for neighbours to share in it."""
+
+    attend: Source
+    unite: Source
+
+
 class Attend:
     """`launches` has settings for every shape."""
 
-    def __init__(self, target: Target, launches: Callable[[Shape], Launch], many_heads: Source | None = None) -> None:
+    def __init__(self, target: Target, launches: Callable[[Shape], Launch], many_heads: ManyHeads | None = None) -> None:
         self._target, self._launches, self._many_heads = target, launches, many_heads
         self.grid = functools.lru_cache(maxsize=4096)(self._choose)
 
@@ -85,14 +93,26 @@ class Attend:
         # For any batch, a lone token and a full plan: each source that a call can need, in its likely variants.
         sizes = (shape.LARGEST, *(() if problem.batch_invariant else (1, plan.max_tokens)))
         shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
-        return build_failures(*(self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes))
+        programs = [self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes]
+        if not problem.batch_invariant and unions.is_large(plan.max_tokens, plan.max_requests, self._target.units):
+            programs += self._sharing(config.heads, config.rope_dim, plan, cache, not problem.power_of_two_scales)
+        return build_failures(*programs)
+
+    def _sharing(self, heads: int, rope_dim: int, plan: PlanLimits, cache: Layout, free_scales: bool) -> list[Program]:
+        """The kernels, if any, that first serve those groups of neighbours whose picks overlap enough."""
+        tokens = unions.group_tokens(heads, cache.latent_format)
+        if not self._many_heads or tokens == 1:
+            return []
+        arch, common = self._target.arch, support.latent_constants(rope_dim, cache) | token_constants(plan)
+        unite = self._many_heads.unite.variant(arch, TOKENS=tokens, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common)
+        return [unite, self._many_heads.attend.variant(arch, TOKENS=tokens, FREE_SCALES=free_scales, **common)]
 
     def _choose(self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
         target, launch = self._target, self._launches(shape)
         common = support.latent_constants(rope_dim, cache) | token_constants(plan)
         if self._many_heads and launch == MANY_HEADS:
-            return Grid(self._many_heads.variant(target.arch, **common), -(-shape.heads // 64), 1)
+            return Grid(self._many_heads.attend.variant(target.arch, TOKENS=1, FREE_SCALES=True, **common), -(-shape.heads // 64), 1)
         settings = FewHeads(**launch)
         clusters = -(-shape.heads // (8 * settings.octets))
         size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
@@ -107,8 +127,12 @@ class Attend:
         device, (rows, heads, _) = cache.device.index, out.shape
         given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
         kernel, blocks, cluster = self.grid(*given, device)
+        lists = self._many_heads and kernel.source is FEW_HEADS and unions.plan(call, self._target.units)
+        sharing = self._sharing(heads, *given[1:], not cache.power_of_two_scales) if lists else []
+        tokens_each, list_rows, stride, worth = lists or unions.Unions()
+        groups = -(-call.limit // tokens_each)
         pack = PARAMS.packer(
-            *("tokens", "latent", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
+            *("tokens", "latent", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
             **strides(cache.latent_pages, "page_stride", "row_stride"),
             **strides(nope, "nope_token_stride", "nope_head_stride"),
             **strides(rope, "rope_token_stride", "rope_head_stride"),
@@ -119,10 +143,17 @@ class Attend:
             heads=heads,
             limit=call.limit,
             scale=call.scale,
+            union_tokens=tokens_each,
+            union_rows=list_rows,
+            union_stride=stride,
+            union_worth=worth,
         )
 
         def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
-            params = pack(pack_tokens(tokens), address(cache.latent_pages), *addresses)
+            scratch = tokens.slots.new_empty(groups * stride) if sharing else None
+            params = pack(pack_tokens(tokens), address(cache.latent_pages), address(scratch), *addresses)
+            for program in sharing:
+                program.launch(device, groups, params)
             kernel.launch(device, rows * blocks, params, cluster)
 
         launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))

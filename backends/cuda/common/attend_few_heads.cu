@@ -14,6 +14,7 @@
 //   STAGES     tiles in a team's ring             BLOCKS       that fit on one SM
 //   CLUSTERED  whether split-K spans a cluster    MAX_CLUSTER  the most blocks in a cluster
 #include "attend.cuh"
+#include "unions.cuh"
 
 constexpr int PARTS = 4, PART = DIM / PARTS, TILE = 16, FRAGMENTS = PART / 16;  // an MMA takes 16 values
 constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HEADS * PARTS;
@@ -394,6 +395,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
   if (CLUSTERED) cluster_arrive();
   pdl_wait();
   pdl_launch_dependents();
+  if (!CLUSTERED && is_served(p, token)) return;
 
   if (team < TEAMS) {
     if constexpr (BORROWS) raise_registers<152>();

@@ -3,7 +3,8 @@
 // A cluster takes a row, and reads it once. A sample gives a threshold that a few more than k scores should pass. Each
 // warp streams spans of 1024 scores through its own ring, 32 adjacent ones to a lane, and lists those that pass in
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms (a radix
-// select). The list's length proves the threshold right; where none is (a row of ties, say), the whole row is searched.
+// select). The list's length proves the threshold right. If the cut lies in a plateau of equal scores, only the first
+// of those are listed. Where no threshold serves, the whole row is searched.
 //
 //   every warp:   row --TMA, landed--> ring --> its block's list
 //   every block:  its list's length --DSMEM, counts_landed--> every block
@@ -19,6 +20,8 @@
 constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WARPS * SPAN;
 // ITEMS is odd, which avoids bank conflicts. AIM lies about as many of the sample's deviations from k as from CAPACITY.
 constexpr int ITEMS = 4096 / THREADS + 1, CAPACITY = ITEMS * THREADS, AIM = 2950, SAMPLED_ATTEMPTS = 3;
+constexpr int PLATEAU_SAMPLES = 8;  // more threads than this whose best score is the threshold suggest a plateau
+static_assert(MAX_K + 4 * THREADS <= CAPACITY, "the ties that are listed must fit");
 
 struct Shared {
   float spans[WARPS][STAGES][SPAN];
@@ -102,6 +105,7 @@ struct Sample {
   int loads, last;
   float place, stride;
   float4 batch[BATCH];
+  float own;  // the best of this thread's scores
 
   DEVICE Sample(const Row& row, int attempt) {
     const int skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
@@ -133,7 +137,7 @@ struct Sample {
     }
     // Adjacent keys often score alike, so they go to different lanes.
     auto of_lane = [](float x, int flip) { return __shfl_xor_sync(ALL_LANES, x, flip); };
-    const float own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
+    own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
     const float passing = 1 - __powf(1 - fminf(share, 0.9f), 4 * loads);
     const float quantile = lanes_nth_largest<32>(own, min(31, int(32.3f * passing)));
     const float quantiles = __uint_as_float(block.of_warps(__float_as_uint(quantile)));
@@ -170,8 +174,37 @@ DEVICE u32 passing(const float* scores, float threshold) {
   return __funnelshift_r(bits, bits, 4 * threadIdx.x);  // undoes the lane's own start
 }
 
-// Lists the scores from `first` to `stop` that exceed the threshold. Past the capacity they are only counted.
-DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, float threshold) {
+// A score passes if it exceeds `value`, or before the position `ties_stop`, a multiple of 32, if it equals it.
+struct Threshold {
+  float value;
+  int ties_stop = 0;
+
+  DEVICE float at(int position) const { return position < ties_stop ? nextafterf(value, NEG_INF) : value; }
+};
+
+// A position before which at least `wanted` scores equal `value`, and fewer than 4 * THREADS more; or 0 if none is.
+DEVICE int stop_of_ties(Block& block, const Row& row, float value, int wanted) {
+  constexpr int STRIDES = 8, STRIDE = 4 * THREADS;  // loaded at once
+  for (int first = 0; first < row.length; first += STRIDES * STRIDE) {
+    u32 ties = 0;  // four bits for each stride
+    UNROLL for (int i = 0; i < 4 * STRIDES; ++i) {
+      const int position = first + i * THREADS + threadIdx.x;
+      ties |= u32(position < row.length && __ldcg(row.scores + position) == value) << i;
+    }
+    int found = 0;
+    block.running_sum(__popc(ties), found);
+    if (found < wanted) {
+      wanted -= found;
+      continue;
+    }
+    for (found = 0; found < wanted; ties >>= 4, first += STRIDE) block.running_sum(__popc(ties & 15), found);
+    return first;
+  }
+  return 0;
+}
+
+// Lists the scores from `first` to `stop` that pass. Past the capacity they are only counted.
+DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, Threshold threshold) {
   const int warp = warp_uniform(threadIdx.x / 32);
   int count = 0;
   for (; first < stop; first += ROUND) {
@@ -186,7 +219,7 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, fl
         fence_async_proxy();
         __syncwarp();
       }
-      bits = passing(own, threshold);
+      bits = passing(own, threshold.at(position));
       bits &= ~__funnelshift_rc(~0u, 0, max(0, stop - position));  // drops the scores from `stop` on
       if (TREES && bits && position + 32 > row.mask.prefix) {
         UNROLL_BY(1) for (int i = 0; i < 32; ++i) bits &= ~(u32(row.hides(position + i)) << (31 - i));
@@ -232,7 +265,7 @@ DEVICE int join_lists(Block& block, int own, int blocks) {
 
 struct Candidates {
   int count;  // over the capacity if no threshold served
-  float threshold;
+  u32 least_key;  // that a candidate can have
 };
 
 DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int blocks) {
@@ -240,18 +273,24 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
   const int first = cluster_rank() * slice, stop = min(first + slice, row.length);
   const int warp = warp_uniform(threadIdx.x / 32);
   float aim = __fdividef(AIM, row.length);
+  Threshold threshold;
   UNROLL_BY(1) for (int attempt = 0;; ++attempt) {
-    const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS;
+    const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS && !threshold.ties_stop;
     Sample sample(row, attempt);
     if (sampled) sample.load(0);
     UNROLL_BY(1) for (int stage = 0; stage < STAGES; ++stage) {
       copy_span(block, warp, row, first + stage * ROUND + warp * SPAN, stop);
     }
-    const float threshold = sampled ? sample.estimate(block, aim) : NEG_INF;
+    if (!threshold.ties_stop) threshold.value = sampled ? sample.estimate(block, aim) : NEG_INF;
     int count = list_candidates(block, row, first, stop, threshold);
     __syncthreads();
     if (blocks > 1) count = join_lists(block, count, blocks);
-    if (!sampled || (count <= CAPACITY && (count >= k || threshold == NEG_INF))) return {count, threshold};
+    if (!sampled || (count <= CAPACITY && (count >= k || threshold.value == NEG_INF))) {
+      return {count, sort_key(threshold.value) + !threshold.ties_stop};
+    }
+    if (count < k && __syncthreads_count(sample.own == threshold.value) > PLATEAU_SAMPLES) {
+      threshold.ties_stop = stop_of_ties(block, row, threshold.value, k - count);
+    }
     aim *= fminf(3.0f, __fdividef(AIM, count + 1));
   }
 }
@@ -305,7 +344,7 @@ template <class Each> DEVICE void choose(Block& block, Each each, Candidates can
     UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.sort_keys[i]);
   });
   best = __reduce_max_sync(ALL_LANES, block.of_warps(__reduce_max_sync(ALL_LANES, best)));
-  const Range cut = narrow(block, each, {sort_key(candidates.threshold) + 1, best, candidates.count, k});
+  const Range cut = narrow(block, each, {candidates.least_key, best, candidates.count, k});
 
   int found = 0, ties = 0;
   each([&](Items& items) {

@@ -11,8 +11,12 @@
 //
 // Queries and rows lie in `swizzled` panels of 64 x 64 values: eight of latent values, then one of rotary ones. A
 // tile's weights take the place of its rotary values. A part is two panels, whose values in fp8 share a scale.
-// The generated constants are those of attend.cuh and tokens.cuh.
+//
+// With few heads, the 64 are those of TOKENS neighbours, and the tiles are of the rows that unite.cu has listed for them.
+// A mask keeps each token to its own picks. Generated constants, beside those of attend.cuh and tokens.cuh:
+//   TOKENS  of a block    FREE_SCALES  whether a scale may be other than a power of two
 #include "attend.cuh"
+#include "unions.cuh"
 #include "wgmma.cuh"
 
 static_assert(!RAW, "raw rows go to attend_few_heads.cu");
@@ -32,12 +36,13 @@ struct __align__(16) TileFacts {
   float factor[TILE], inverse[TILE];
   float rescales[64];  // of each head's sums, before this tile is added
   u32 ratios[4][TILE], any_fraction[TILE];
+  u32 masks[MASK_WORDS];
 
   // The ratio over its power of two, from 1 up to 2.
   DEVICE float fraction(int key, int part) const { return __uint_as_float(ratios[part][key] & MANTISSA | 0x3f800000); }
   DEVICE bool has_fractions() const {
     const uint2 pair = reinterpret_cast<const uint2*>(any_fraction)[threadIdx.x % 32];
-    return FP8 && __any_sync(ALL_LANES, pair.x | pair.y);
+    return FP8 && FREE_SCALES && __any_sync(ALL_LANES, pair.x | pair.y);
   }
 };
 
@@ -50,11 +55,36 @@ struct Shared {
   int used[THREADS / 32];
 };
 
-// A block's token and first head.
+// Row r of a block's MMAs is head `first_head + r % HEAD_ROWS` of token `token + r / HEAD_ROWS`.
+constexpr int HEAD_ROWS = 64 / TOKENS;
+
+// A block's first token and first head. Groups go from the last, since a prompt's later tokens have more rows.
 DEVICE int2 task_of(const Params& p, u32 block) {
+  if (TOKENS > 1) return {int(gridDim.x - 1 - block) * TOKENS, 0};
   const u32 head_blocks = (u32(p.heads) + 63) / 64;
   return {int(block / head_blocks), int(block % head_blocks * 64)};
 }
+
+DEVICE int token_of(int token, int row) { return TOKENS > 1 ? token + row / HEAD_ROWS : token; }
+DEVICE int head_in(int first_head, int row) { return TOKENS > 1 ? row % HEAD_ROWS : first_head + row; }
+DEVICE bool exists(const Params& p, int token, int first_head, int row) {
+  return head_in(first_head, row) < p.heads && (TOKENS == 1 || token_of(token, row) < p.limit);
+}
+
+// A group's list, read as a token's Picks are.
+struct Listed {
+  using Found = int;
+  const Params& p;
+  Union list;
+  int length;
+
+  DEVICE int read(int index) const { return index < length ? list.slots[index] : -1; }
+  DEVICE int look_up(int slot) const { return slot; }
+  DEVICE const u8* row(int slot) const { return slot < 0 ? ZERO_ROW : row_of_slot(p, slot); }
+  DEVICE u32 mask_word(int tile) const {
+    return tile * TILE < length ? list.masks[tile * MASK_WORDS + threadIdx.x % MASK_WORDS] : 0;
+  }
+};
 
 // The first value in a panel's chunk. 16 fp8 values go to the same chunk of two panels, which avoids bank conflicts.
 DEVICE int dim_of(int panel, int chunk) {
@@ -180,11 +210,11 @@ DEVICE void prefetch_row(const u8* own) {
   UNROLL for (int at = 0; at < ROW_BYTES; at += 256) prefetch(own + min(ROW_BYTES - 1, at + line));
 }
 
-DEVICE void produce(Shared& s, const Picks& picks, int tiles) {
+template <class Rows> DEVICE void produce(Shared& s, const Rows& picks, int tiles) {
   const int own = own_row_index();
   const int first = picks.read(own), second = picks.read(own + TILE);
   int position = picks.read(own + 2 * TILE), index = own + 3 * TILE;
-  Picks::Found found = picks.look_up(first), next = picks.look_up(second);
+  typename Rows::Found found = picks.look_up(first), next = picks.look_up(second);
   auto next_row = [&] {
     const u8* row = picks.row(found);
     found = next;
@@ -194,12 +224,22 @@ DEVICE void produce(Shared& s, const Picks& picks, int tiles) {
     if (FP8) prefetch_row(picks.row(found));
     return row;
   };
+  u32 mask_word = 0;
+  if constexpr (TOKENS > 1) mask_word = picks.mask_word(0);
+  // The left consumer has finished with these facts, since the last tile has been handed over.
+  auto publish_masks = [&](int tile) {
+    if constexpr (TOKENS > 1) {
+      if (threadIdx.x % 128 < MASK_WORDS) s.facts[tile % 4].masks[threadIdx.x % MASK_WORDS] = mask_word;
+      mask_word = picks.mask_word(tile + 1);
+    }
+  };
   if constexpr (FP8) {
     Widener widener;
     const u8* start = next_row();
     widener.load(start, LEFT);
     widener.load(start, RIGHT);
     for (int tile = 0; tile < tiles; ++tile) {
+      publish_masks(tile);
       widener.widen(s, tile, LEFT);
       const u8* ahead = next_row();
       widener.load(ahead, LEFT);
@@ -207,7 +247,10 @@ DEVICE void produce(Shared& s, const Picks& picks, int tiles) {
       widener.load(ahead, RIGHT);
     }
   } else {
-    for (int tile = 0; tile < tiles; ++tile) copy_tile(s, tile, next_row());
+    for (int tile = 0; tile < tiles; ++tile) {
+      publish_masks(tile);
+      copy_tile(s, tile, next_row());
+    }
     cp_async_wait_all();
   }
 }
@@ -225,9 +268,10 @@ DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) 
   const int chunk = threadIdx.x % 8;
   uint4 q[2][PANELS];
   UNROLL for (int i = 0; i < 2; ++i) {
-    const int head = min(first_head + 32 * i + int(threadIdx.x) / 8, int(p.heads) - 1);
-    const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride;
-    const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
+    const int row = 32 * i + threadIdx.x / 8, head = min(head_in(first_head, row), int(p.heads) - 1);
+    const int own = TOKENS > 1 ? min(token_of(token, row), int(p.limit) - 1) : token;
+    const u16* nope = p.q_nope + own * p.nope_token_stride + head * p.nope_head_stride;
+    const u16* rope = p.q_rope + own * p.rope_token_stride + head * p.rope_head_stride;
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
       q[i][panel] = *reinterpret_cast<const uint4*>(panel < 8 ? nope + dim_of(panel, chunk) : rope + 8 * chunk);
     }
@@ -360,6 +404,7 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
     TileFacts& facts = s.facts[tile % 4];
     float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
     const bool has_fractions = multiply_keys(s, tile, x, rope_dots);
+    const u32 picked = TOKENS > 1 ? facts.masks[threadIdx.x / 32 * 4 + quad_lane] : ~0u;
     UNROLL for (int column = 0; column < 8; ++column) {
       const float2 log_factor = pair_of(facts.log_factor, column);
       const float2 factor = FP8 ? pair_of(facts.factor, column) : float2{1, 1};
@@ -367,6 +412,7 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
         float rest = i % 2 ? log_factor.y : log_factor.x;
         if (FP8 && ROPE) rest = fmaf(rope_dots[i], scale, rest);
         x[i] = fmaf(x[i] * (i % 2 ? factor.y : factor.x), nope_scale[i / 2 % 2], rest);
+        if (!(picked >> i & 1)) x[i] = NEG_INF;
         top[i / 2 % 2] = fmaxf(top[i / 2 % 2], x[i]);
       }
     }
@@ -407,11 +453,12 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
   }
 
   UNROLL for (int h = 0; h < 2; ++h) {
-    const int head = first_head + head_of(h);
+    const int head = head_in(first_head, head_of(h));
+    const bool real = exists(p, token, first_head, head_of(h));
     const float all = lanes_sum<1, 2>(total[h]);
     if (quad_lane > 0) continue;
-    s.normalisers[head_of(h)] = head < p.heads ? normaliser(p, head, base[h], all) : 0;
-    if (head < p.heads) write_lse(p, token, head, base[h], all);
+    s.normalisers[head_of(h)] = real ? normaliser(p, head, base[h], all) : 0;
+    if (real) write_lse(p, token_of(token, head_of(h)), head, base[h], all);
   }
   s.normalisers_ready.arrive();
 }
@@ -430,7 +477,7 @@ DEVICE void prefetch_next_wave(const Params& p) {
 
 DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], int tiles) {
   for (int tile = 0; tile < tiles; ++tile) {
-    if (tile == tiles - 3) prefetch_next_wave(p);
+    if (TOKENS == 1 && tile == tiles - 3) prefetch_next_wave(p);
     const TileFacts& facts = s.facts[tile % 4];
     const u64 weights = wgmma_descriptor(shared_address(s.stages[tile % 2][WEIGHTS]));
     s.weights_ready[tile % 2].wait(tile / 2);
@@ -451,6 +498,11 @@ DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], int ti
 DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
   s.normalisers_ready.wait(0);  // by then the queries are free too
   rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
+  if (TOKENS > 1) {  // a weight of 0 does not cancel a NaN in a neighbour's row, so the tokens are then taken alone
+    float probe = 0;
+    UNROLL for (float sum : sums) probe = fmaf(sum, 0, probe);
+    if (probe != 0) *Union(p, token / TOKENS).length = DECLINED;
+  }
   UNROLL for (int k = 0; k < 16; ++k) {
     u32 packed[4];
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
@@ -458,10 +510,10 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
   }
   __syncwarp();
   const int lane = threadIdx.x % 32, panel = 4 * half + lane / 8, first_row = warp_first_row();
-  u16* to = p.out + token * p.out_token_stride + first_head * p.out_head_stride + dim_of(panel, lane % 8);
+  u16* to = p.out + dim_of(panel, lane % 8);
   UNROLL for (int row = first_row; row < first_row + 16; ++row) {
-    if (first_head + row < p.heads)
-      *reinterpret_cast<uint4*>(to + row * p.out_head_stride) = chunk_at(s.queries[panel], row, lane);
+    const i64 at = token_of(token, row) * p.out_token_stride + head_in(first_head, row) * p.out_head_stride;
+    if (exists(p, token, first_head, row)) *reinterpret_cast<uint4*>(to + at) = chunk_at(s.queries[panel], row, lane);
   }
 }
 
@@ -481,7 +533,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   pdl_wait();
   pdl_launch_dependents();
   const Picks picks(p, token);
-  const int tiles = count_tiles(s, picks), role = warp_uniform(threadIdx.x / 128);
+  const Union shared(p, token / TOKENS);
+  const int length = TOKENS > 1 ? *shared.length : 0;
+  if (length == DECLINED) return;
+  if (TOKENS > 1) __syncthreads();
+  const int tiles = TOKENS > 1 ? (length + TILE - 1) / TILE : count_tiles(s, picks);
+  const int role = warp_uniform(threadIdx.x / 128);
 
   if (role == 0) {
     raise_registers<FP8 ? 224 : 232>();
@@ -497,6 +554,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
     write_output(p, s, sums, token, first_head, RIGHT);
   } else {
     lower_registers<FP8 ? 120 : 96>();
-    produce(s, picks, tiles);
+    if constexpr (TOKENS > 1) produce(s, Listed{p, shared, length}, tiles);
+    else produce(s, picks, tiles);
   }
 }

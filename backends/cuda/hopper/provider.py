@@ -16,7 +16,10 @@ from ..jit.program import Source
 from ..jit.tokens import TOKENS
 from . import passes, score, wgmma
 
-MANY_HEADS = Source(__package__, "attend_many_heads", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()})
+MANY_HEADS = attend.ManyHeads(
+    Source(__package__, "attend_many_heads", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()}),
+    Source(__package__, "unite", (TOKENS, attend.PARAMS)),
+)
 
 
 def load(target: Target) -> Kernels:

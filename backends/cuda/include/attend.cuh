@@ -19,6 +19,10 @@ constexpr float LEAST_SCALE = 0x1p-90f;
 // Stands in for a pick that is ignored, since a weight of 0 would not cancel a NaN.
 __device__ __align__(128) const u8 ZERO_ROW[ROW_BYTES] = {};
 
+DEVICE const u8* row_of_slot(const Params& p, u32 slot) {
+  return reinterpret_cast<const u8*>(p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
+}
+
 // A pick becomes an address in three calls, so that a loop can run each load a tile ahead of its use.
 struct Picks {
   struct Found {
@@ -48,8 +52,7 @@ struct Picks {
 
   DEVICE const u8* row(Found found) const {
     if (found.position < 0 || !in_cache(p.tokens, table, found.entry, p.cache_slots)) return ZERO_ROW;
-    const u32 slot = u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE;
-    return reinterpret_cast<const u8*>(p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
+    return row_of_slot(p, u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE);
   }
 };
 
