@@ -29,7 +29,7 @@ PARAMS = Struct(
     const int* picks; i64 picks_stride, width;
     u16* out; i64 out_token_stride, out_head_stride;
     const float* sink; float* lse;
-    int* unions; i64 union_tokens, union_rows, union_stride;
+    int* unions; i64 union_tokens, union_rows;
     i64 heads, limit; float scale, union_worth;
     """,
     TOKENS,
@@ -81,7 +81,9 @@ class ManyHeads(NamedTuple):
 class Attend:
     """`launches` has settings for every shape."""
 
-    def __init__(self, target: Target, launches: Callable[[Shape], Launch], many_heads: ManyHeads | None = None) -> None:
+    def __init__(
+        self, target: Target, launches: Callable[[Shape], Launch], many_heads: ManyHeads | None = None
+    ) -> None:
         self._target, self._launches, self._many_heads = target, launches, many_heads
         self.grid = functools.lru_cache(maxsize=4096)(self._choose)
 
@@ -95,24 +97,26 @@ class Attend:
         shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
         programs = [self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes]
         if not problem.batch_invariant and unions.is_large(plan.max_tokens, plan.max_requests, self._target.units):
-            programs += self._sharing(config.heads, config.rope_dim, plan, cache, not problem.power_of_two_scales)
+            programs += self._sharing(config.heads, config.rope_dim, plan, cache)
         return build_failures(*programs)
 
-    def _sharing(self, heads: int, rope_dim: int, plan: PlanLimits, cache: Layout, free_scales: bool) -> list[Program]:
+    def _sharing(self, heads: int, rope_dim: int, plan: PlanLimits, cache: Layout) -> list[Program]:
         """The kernels, if any, that first serve those groups of neighbours whose picks overlap enough."""
         tokens = unions.group_tokens(heads, cache.latent_format)
         if not self._many_heads or tokens == 1:
             return []
         arch, common = self._target.arch, support.latent_constants(rope_dim, cache) | token_constants(plan)
-        unite = self._many_heads.unite.variant(arch, TOKENS=tokens, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common)
-        return [unite, self._many_heads.attend.variant(arch, TOKENS=tokens, FREE_SCALES=free_scales, **common)]
+        unite = self._many_heads.unite.variant(
+            arch, TOKENS=tokens, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common
+        )
+        return [unite, self._many_heads.attend.variant(arch, TOKENS=tokens, **common)]
 
     def _choose(self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
         target, launch = self._target, self._launches(shape)
         common = support.latent_constants(rope_dim, cache) | token_constants(plan)
         if self._many_heads and launch == MANY_HEADS:
-            return Grid(self._many_heads.attend.variant(target.arch, TOKENS=1, FREE_SCALES=True, **common), -(-shape.heads // 64), 1)
+            return Grid(self._many_heads.attend.variant(target.arch, TOKENS=1, **common), -(-shape.heads // 64), 1)
         settings = FewHeads(**launch)
         clusters = -(-shape.heads // (8 * settings.octets))
         size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
@@ -127,10 +131,10 @@ class Attend:
         device, (rows, heads, _) = cache.device.index, out.shape
         given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
         kernel, blocks, cluster = self.grid(*given, device)
-        lists = self._many_heads and kernel.source is FEW_HEADS and unions.plan(call, self._target.units)
-        sharing = self._sharing(heads, *given[1:], not cache.power_of_two_scales) if lists else []
-        tokens_each, list_rows, stride, worth = lists or unions.Unions()
-        groups = -(-call.limit // tokens_each)
+        lists = unions.plan(call, self._target.units) if self._many_heads and kernel.source is FEW_HEADS else None
+        sharing = self._sharing(heads, *given[1:]) if lists else []
+        lists = lists or unions.Unions()
+        groups, words = -(-call.limit // lists.tokens), lists.words
         pack = PARAMS.packer(
             *("tokens", "latent", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
             **strides(cache.latent_pages, "page_stride", "row_stride"),
@@ -143,14 +147,13 @@ class Attend:
             heads=heads,
             limit=call.limit,
             scale=call.scale,
-            union_tokens=tokens_each,
-            union_rows=list_rows,
-            union_stride=stride,
-            union_worth=worth,
+            union_tokens=lists.tokens,
+            union_rows=lists.rows,
+            union_worth=lists.worth,
         )
 
         def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
-            scratch = tokens.slots.new_empty(groups * stride) if sharing else None
+            scratch = tokens.slots.new_empty(groups * words) if sharing else None
             params = pack(pack_tokens(tokens), address(cache.latent_pages), address(scratch), *addresses)
             for program in sharing:
                 program.launch(device, groups, params)

@@ -5,19 +5,21 @@ from typing import NamedTuple
 from ....ops import AttendCall
 
 SPAN, MOST_ROWS = 16384, 12288  # past that context, neighbours' picks overlap too little
-_START_ROWS, _TILE, _HEADER = 128, 64, 32
+_TILE = 64
 _LEAST_TOKENS = 3  # for each multiprocessor; fewer are quicker one by one
 # By the latent format and a group's tokens: the listed rows that take an H100 as long as one token's pick takes alone.
-_WORTH = {"fp8": {8: 0.34, 4: 0.55, 2: 1.0}, "plain": {8: 0.85, 4: 0.95, 2: 1.0}}
+_WORTH = {"fp8": {8: 0.35, 4: 0.56, 2: 1.0}, "plain": {8: 0.85, 4: 1.0, 2: 1.0}}
 
 
 class Unions(NamedTuple):
-    """The members of `Params` that have these names after `union_`."""
-
-    tokens: int = 1
-    rows: int = 0
-    stride: int = 0
+    tokens: int = 1  # of a group
+    rows: int = 0  # the most in its list
     worth: float = 0.0
+
+    @property
+    def words(self) -> int:
+        """The int32 of scratch for each group."""
+        return 4 + self.rows + self.rows // 4
 
 
 def group_tokens(heads: int, latent_format: str | None) -> int:
@@ -34,10 +36,14 @@ def plan(call: AttendCall, units: int) -> Unions | None:
     tokens = group_tokens(call.out.shape[1], latent_format)
     # A group may be written and then declined, by when attention in place would have lost its queries.
     in_place = call.out.data_ptr() == call.q_nope.data_ptr()
-    if tokens == 1 or call.batch_invariant or in_place or not is_large(call.limit, call.tokens.limits.max_requests, units):
+    if (
+        tokens == 1
+        or call.batch_invariant
+        or in_place
+        or not is_large(call.limit, call.tokens.limits.max_requests, units)
+    ):
         return None
     assert latent_format
-    groups = -(-call.limit // tokens)
-    worth = _WORTH[latent_format][tokens] * groups / (-(-groups // units) * units)  # a last wave leaves units idle
-    rows = min(MOST_ROWS, -(-int(worth * tokens * (call.picks.shape[1] + _START_ROWS)) // _TILE) * _TILE)
-    return Unions(tokens, rows, _HEADER + rows + rows // 4, worth)
+    worth = _WORTH[latent_format][tokens]
+    rows = min(MOST_ROWS, -(-int(worth * tokens * call.picks.shape[1]) // _TILE) * _TILE)
+    return Unions(tokens, rows, worth)

@@ -13,8 +13,7 @@
 // tile's weights take the place of its rotary values. A part is two panels, whose values in fp8 share a scale.
 //
 // With few heads, the 64 are those of TOKENS neighbours, and the tiles are of the rows that unite.cu has listed for them.
-// A mask keeps each token to its own picks. Generated constants, beside those of attend.cuh and tokens.cuh:
-//   TOKENS  of a block    FREE_SCALES  whether a scale may be other than a power of two
+// A mask keeps each token to its own picks. Generated constants: TOKENS, and those of attend.cuh and tokens.cuh.
 #include "attend.cuh"
 #include "unions.cuh"
 #include "wgmma.cuh"
@@ -42,7 +41,7 @@ struct __align__(16) TileFacts {
   DEVICE float fraction(int key, int part) const { return __uint_as_float(ratios[part][key] & MANTISSA | 0x3f800000); }
   DEVICE bool has_fractions() const {
     const uint2 pair = reinterpret_cast<const uint2*>(any_fraction)[threadIdx.x % 32];
-    return FP8 && FREE_SCALES && __any_sync(ALL_LANES, pair.x | pair.y);
+    return FP8 && __any_sync(ALL_LANES, pair.x | pair.y);
   }
 };
 
@@ -53,6 +52,7 @@ struct Shared {
   float query_scales[64], normalisers[64];
   Mbarrier full[2][2], empty[2][2], weights_ready[2], normalisers_ready;
   int used[THREADS / 32];
+  int3 of_groups[THREADS / 32];
 };
 
 // Row r of a block's MMAs is head `first_head + r % HEAD_ROWS` of token `token + r / HEAD_ROWS`.
@@ -108,6 +108,27 @@ DEVICE int count_tiles(Shared& s, const Picks& picks) {
   if (threadIdx.x % 32 == 0) s.used[threadIdx.x / 32] = used;
   __syncthreads();
   return (__reduce_max_sync(ALL_LANES, s.used[threadIdx.x % (THREADS / 32)]) + TILE - 1) / TILE;
+}
+
+// Whether this launch is worth its while. A few long lists would leave most SMs idle, and every block finds the same.
+DEVICE bool serve_together(const Params& p, Shared& s, Group& own) {
+  auto reduced = [](int3 v) {
+    return int3{__reduce_max_sync(ALL_LANES, v.x), __reduce_add_sync(ALL_LANES, v.y), __reduce_add_sync(ALL_LANES, v.z)};
+  };
+  int3 rows = {};  // of the longest list; and in tiles, of all lists and of their tokens alone
+  for (int i = threadIdx.x; i < gridDim.x; i += THREADS) {
+    const int length = groups(p)[i].length, alone = groups(p)[i].alone;
+    if (length != DECLINED) rows = {max(rows.x, length), rows.y + length / TILE, rows.z + alone / TILE};
+  }
+  rows = reduced(rows);
+  if (threadIdx.x % 32 == 0) s.of_groups[threadIdx.x / 32] = rows;
+  __syncthreads();
+  rows = reduced(threadIdx.x % 32 < THREADS / 32 ? s.of_groups[threadIdx.x % 32] : int3{});
+  // The last wave is half idle, on average.
+  const int longest = rows.x / TILE * sm_count(), together = max(longest, rows.y + longest / 2 * (rows.y > longest));
+  if (together >= rows.z) return false;
+  if (threadIdx.x == 0) own.served = 1;
+  return true;
 }
 
 // ---- The producer. A warp takes 16 rows, and lane l finds row l % 16. Eight lanes then share a row, and a thread has
@@ -501,7 +522,7 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
   if (TOKENS > 1) {  // a weight of 0 does not cancel a NaN in a neighbour's row, so the tokens are then taken alone
     float probe = 0;
     UNROLL for (float sum : sums) probe = fmaf(sum, 0, probe);
-    if (probe != 0) *Union(p, token / TOKENS).length = DECLINED;
+    if (probe != 0) groups(p)[token / TOKENS].served = 0;
   }
   UNROLL for (int k = 0; k < 16; ++k) {
     u32 packed[4];
@@ -534,9 +555,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   pdl_launch_dependents();
   const Picks picks(p, token);
   const Union shared(p, token / TOKENS);
-  const int length = TOKENS > 1 ? *shared.length : 0;
-  if (length == DECLINED) return;
-  if (TOKENS > 1) __syncthreads();
+  const int length = TOKENS > 1 ? groups(p)[token / TOKENS].length : 0;
+  if (TOKENS > 1 && (length == DECLINED || !serve_together(p, s, groups(p)[token / TOKENS]))) return;
   const int tiles = TOKENS > 1 ? (length + TILE - 1) / TILE : count_tiles(s, picks);
   const int role = warp_uniform(threadIdx.x / 128);
 

@@ -102,8 +102,7 @@ DEVICE void write_masks(const Shared& s, u32* masks, int listed) {
   }
 }
 
-// The length of the group's list, or DECLINED.
-DEVICE int list_group(const Params& p, Shared& s, int first_token, const Union& out) {
+DEVICE Group list_group(const Params& p, Shared& s, int first_token, const Union& out) {
   Mask masks[TOKENS];
   int rows[TOKENS];
   u32 waiting = 0;
@@ -115,11 +114,11 @@ DEVICE int list_group(const Params& p, Shared& s, int first_token, const Union& 
   int picks = 0;
   UNROLL for (int member = 0; member < TOKENS; ++member) {
     if (first_token + member >= p.limit || !masks[member].visible) continue;
-    if (masks[member].visible > SPAN) return DECLINED;
+    if (masks[member].visible > SPAN) return {DECLINED};
     waiting |= 1 << member;
-    picks += min(masks[member].visible, int(p.width)) + START_ROWS;
+    picks += (min(masks[member].visible, int(p.width)) + p.width) / 2;  // alone, a pick of -1 costs half as much
   }
-  const int most = min(int(p.union_rows), int(picks * p.union_worth));
+  const int alone = picks * p.union_worth, most = min(int(p.union_rows), alone);
   int listed = 0, unlisted = 0;  // picks that were marked less bits that were listed: a repeated pick leaves one over
   while (waiting) {
     int row = 0, span = 0;
@@ -135,11 +134,11 @@ DEVICE int list_group(const Params& p, Shared& s, int first_token, const Union& 
     unlisted += mark(p, s, masks, first_token, members);
     const int first = listed;
     listed = list(s, span, listed, unlisted);
-    if (listed > most) return DECLINED;
+    if (listed > most) return {DECLINED};
     write_slots(p, s, p.tokens.table + row * p.tokens.table_stride, out.slots, first, listed);
   }
   write_masks(s, out.masks, listed);
-  return scan(s.totals[0], unlisted).y ? DECLINED : listed;
+  return {scan(s.totals[0], unlisted).y ? DECLINED : listed, alone};
 }
 
 DYNAMIC_SHARED(Shared);
@@ -148,6 +147,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) unite(const __grid_cons
   pdl_wait();
   pdl_launch_dependents();
   const Union out(p, blockIdx.x);
-  const int listed = list_group(p, dynamic_shared<Shared>(), blockIdx.x * TOKENS, out);
-  if (threadIdx.x == 0) *out.length = listed;
+  const Group group = list_group(p, dynamic_shared<Shared>(), blockIdx.x * TOKENS, out);
+  if (threadIdx.x == 0) groups(p)[blockIdx.x] = group;
 }

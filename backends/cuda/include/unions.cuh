@@ -3,23 +3,29 @@
 #include "tokens.cuh"
 
 constexpr int DECLINED = -1;
-constexpr int START_ROWS = 128;  // what it costs to start on a token alone, counted in rows
-constexpr int MASK_WORDS = 16;   // for each tile of 64 rows
+constexpr int MASK_WORDS = 16;  // for each tile of 64 rows
+
+// What is known of a group. All groups' come first in the scratch, and then their lists.
+struct __align__(16) Group {
+  int length;  // of its list, or DECLINED
+  int alone;   // the listed rows that would take as long as its tokens do one by one
+  int served;  // whether they have been attended to together
+};
+
+DEVICE Group* groups(const Params& p) { return reinterpret_cast<Group*>(p.unions); }
 
 struct Union {
-  int* length;  // or DECLINED
-  int* slots;   // -1 for a row outside the cache
+  int* slots;  // -1 for a row outside the cache
   // Word 4 w + q of a tile is for lane q of each quad in the consumer's warp w. Its bit i is for that lane's logit i.
   u32* masks;
 
+  // Only in a launch with a block for each group.
   DEVICE Union(const Params& p, int group) {
-    length = p.unions + group * p.union_stride;
-    slots = length + 32;
+    slots = reinterpret_cast<int*>(groups(p) + gridDim.x) + group * (p.union_rows + p.union_rows / 64 * MASK_WORDS);
     masks = reinterpret_cast<u32*>(slots + p.union_rows);
   }
 };
 
-// Whether an earlier launch has attended to the token along with its group.
 DEVICE bool is_served(const Params& p, int token) {
-  return p.unions && token < p.limit && *Union(p, token / int(p.union_tokens)).length != DECLINED;
+  return p.unions && token < p.limit && groups(p)[token / int(p.union_tokens)].served;
 }

@@ -12,6 +12,7 @@ from ..case import Group, Size
 from ..scene import Scene
 from ..spec import BRIEF, FNUZ, LAYOUTS, STEPS, WIDEST_TREE, Setup, Step
 from ..subject import Subject, is_objection
+from .neighbours import GROUP as NEIGHBOURS
 from .picks import GROUP as PICKS
 
 GROUP = Group("attend", ("attend",), refits=True)
@@ -136,7 +137,7 @@ GROUP.add("ignored-picks-tree", _ignores, _SETUP, STEPS["tree"])
 GROUP.add("ignored-picks-tree-of-64", _ignores, _SETUP, Step([9], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
 
 
-GROUP.cases += PICKS.cases
+GROUP.cases += PICKS.cases + NEIGHBOURS.cases
 
 
 @GROUP.case()

@@ -65,6 +65,11 @@ _ROWS: dict[str, list[_Row]] = {
         lambda subject, at: subject.normal(len(at)).bfloat16().float(),
         lambda subject, at: (subject.normal(len(at)) - 3).relu(),
     ],
+    "plateaus": [  # the cut lies among equal scores, which are dense, sparse, or all late in the row
+        lambda subject, at: (subject.normal(len(at)) - 4).relu(),
+        lambda subject, at: subject.normal(len(at)).masked_fill(subject.uniform(len(at)) < 6000 / len(at), 3.75),
+        lambda subject, at: subject.normal(len(at)).masked_fill(at >= len(at) - 5000, 3.75),
+    ],
     "close": [
         _bits(0x3F800000, 0x3F800004),
         _bits(0x3F800000, 0x3F801000),

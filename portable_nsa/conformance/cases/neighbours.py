@@ -1,0 +1,44 @@
+"""A large batch whose neighbouring tokens pick many of the same rows, which a kernel may then read once for all."""
+
+from dataclasses import replace
+
+import torch
+
+from ..case import Group, Size
+from ..scene import Scene
+from ..spec import BRANCHES, Setup, Step
+from ..subject import Subject
+
+GROUP = Group("attend", ("attend",))
+_SETUP = Setup(index=None, topk=512, values="peaked")
+
+
+def _overlapping(subject: Subject, setup: Setup, step: Step, twist: str = "") -> None:
+    scene = Scene(subject, setup, step)
+    rows = step.num_tokens + 3
+    q, picks = scene.stored(step, rows).q, scene.random_picks(step)
+    picks = torch.cat([picks, picks.new_zeros(rows - len(picks), picks.shape[1])])
+    if twist == "repeats":  # a row that is picked twice counts twice
+        picks[5::37, 1:60] = picks[5::37, :1]
+    if twist == "holes":
+        picks[::3, ::2], picks[1::50], picks[2::3, 7] = -1, -1, 1 << 20
+    sink = subject.normal(scene.setup.heads)
+    out, lse = scene.attn.attend(scene.plan(step), scene.cache, q, picks.clone(), sink=sink, return_lse=True)
+    scene.check_output(step, q, picks, out, lse, sink=sink)
+
+
+_CHUNKS = Step([300, -1, 0, 0, 900, 5], [601, 13, 2, 203, 230, 1], spare_tokens=5)
+for _name, _setup, _step, _twist in (
+    ("fp8", _SETUP, _CHUNKS, ""),
+    ("plain", replace(_SETUP, latent="plain"), _CHUNKS, ""),
+    ("repeats", _SETUP, _CHUNKS, "repeats"),
+    ("holes", _SETUP, _CHUNKS, "holes"),
+    ("free-scales", replace(_SETUP, free_scales=True), _CHUNKS, ""),
+    ("slot-table", replace(_SETUP, slot_table=True, table_dtype=torch.int64), _CHUNKS, ""),
+    ("3-heads-no-rope", replace(_SETUP, heads=3, rope_dim=0), _CHUNKS, ""),
+    ("12-heads", replace(_SETUP, heads=12), _CHUNKS, ""),
+    ("32-heads", replace(_SETUP, heads=32, latent="plain"), _CHUNKS, ""),
+    ("trees", _SETUP, Step([200, 530, -1, 3] * 44, len(BRANCHES), [BRANCHES]), ""),
+    ("long-lists", replace(_SETUP, topk=2048, latent="plain"), Step([11000, 16000], [528, 528]), ""),
+):
+    GROUP.add(f"neighbours-{_name}", _overlapping, _setup, _step, _twist, size=Size.LARGE)
