@@ -119,6 +119,17 @@ def test_every_variant_of_attention_compiles_without_spills():
         assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
+@pytest.mark.parametrize("latent_format", ["fp8", "plain"])
+@pytest.mark.parametrize(("heads", "tokens"), [(8, 8), (16, 4), (32, 2)])
+def test_the_kernels_that_share_rows_compile_without_spills(latent_format, heads, tokens):
+    config = dataclasses.replace(WORKLOADS["1"].config, heads=heads)
+    programs = launched(config, 1, 512, 512, latent_format=latent_format)
+    sharing = [program for program in programs if program.constants.get("TOKENS") == tokens]
+    assert [program.name for program in sharing] == ["unite", "attend_many_heads"]
+    for program in sharing:
+        assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
+
+
 def test_the_cases_that_a_sanitizer_runs_reach_every_variant_of_attention():
     with launches() as programs:
         for name, case in CASES.items():

@@ -72,7 +72,7 @@ def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: 
 
 
 class ManyHeads(NamedTuple):
-    """An architecture's kernel whose block takes 64 heads, and the one that lists rows for neighbours to share in it."""
+    """An architecture's kernel whose block takes 64 heads, and the one that lists rows for neighbours to share."""
 
     attend: Source
     unite: Source
