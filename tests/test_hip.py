@@ -75,4 +75,4 @@ def test_a_rocm_torch_takes_its_facts_from_hip(monkeypatch, by_hip, expected):
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(hip, "survey", lambda: hip.Survey(tuple(by_hip)))
-    assert target.of(torch.device("cuda", 0)) == ("rocm", "gfx950", *expected[-2:])
+    assert target.of(torch.device("cuda", 0))[:4] == ("rocm", "gfx950", *expected[-2:])

@@ -79,6 +79,11 @@ GROUPS = {
         Workload("narrow-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096),
         Workload("wide-prefill", "GLM-5, TP 8", _GLM, (8 * K,), 4096, capacity=1 << 20),
     ],
+    "prompts": [
+        Workload(f"prompt-{size}k-{name}", "GLM-5, TP 8", _GLM, (size * K,), size * K, latent_format)
+        for name, latent_format in (("fp8", "fp8"), ("bf16", "plain"))
+        for size in (1, 2, 4, 8)
+    ],
     "scaling": [
         *(Workload(f"verify-{size}k", "GLM-5, TP 8", _GLM, (size * K,) * 8, 4) for size in _SCALING),
         *(Workload(f"prefill-{size}k", "GLM-5, TP 8", _GLM, (size * K,), 4096) for size in _SCALING),
