@@ -53,7 +53,7 @@ def settings(target: Target) -> Settings:
 
 
 def _topk() -> Tiling:
-    return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128 if _TIMED else 168})
+    return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128 if _TIMED else 255})
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
