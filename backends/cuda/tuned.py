@@ -52,20 +52,21 @@ def settings(target: Target) -> Settings:
     return tuned
 
 
-def _topk() -> Tiling:
+def _topk(alone: bool) -> Tiling:
+    if alone and _TIMED:  # a program that takes all the registers cannot be given a neighbour
+        return Tiling(keys=16384, warps=16, stages=1, occupancy=1, options={"maxnreg": 128})
     return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128 if _TIMED else 255})
 
 
 def _score_hopper(columns: int, key_bytes: int) -> Tiling:
-    """Nothing overlaps a program's sums with its own products, so three programs share a multiprocessor."""
+    """Nothing overlaps a program's sums with its own products, so several programs share a multiprocessor."""
     if key_bytes > 128:
         return Tiling(keys=64, warps=4, stages=3, occupancy=2, heads=128)
     if columns == 128:  # memory is then the limit, and a deeper pipeline gains more
         return Tiling(keys=64, warps=4, stages=9, occupancy=2, heads=128)
-    if not _TIMED:
+    if columns > 128 or not _TIMED:
         return Tiling(keys=64, warps=4, stages=5, occupancy=2, heads=128)
-    stages = 5 if columns < 128 else 4  # a fifth would spill
-    return Tiling(keys=64, warps=4, stages=stages, occupancy=3, heads=128, options={"maxnreg": 168})
+    return Tiling(keys=64, warps=4, stages=5, occupancy=3, heads=128, options={"maxnreg": 168})
 
 
 def _score_blackwell(columns: int, key_bytes: int) -> Tiling:
@@ -90,8 +91,9 @@ def _attend_hopper(default: Callable[..., Tiling], heads: int, latent_format: st
         return default(heads, latent_format)._replace(stages=3)
     if latent_format == "plain" or heads >= 32:
         return default(heads, latent_format)
-    # Triton 3.6 keeps 8 heads on mma.sync. Later releases take wgmma from 64 keys up, which spills.
-    return Tiling(keys=64 if _TIMED else 32, warps=4, stages=2, occupancy=2, heads=8)
+    if not _TIMED:
+        return Tiling(keys=32, warps=4, stages=2, occupancy=2, heads=8)
+    return Tiling(keys=32, warps=2, stages=1, occupancy=4, heads=8, reads_ahead=True)
 
 
 def _attend_blackwell(heads: int, latent_format: str) -> Tiling:

@@ -61,7 +61,7 @@ def _score_cdna4(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=1, stages=stages, occupancy=occupancy, options=_MFMA_32, heads=64)
 
 
-def _topk() -> Tiling:
+def _topk(alone: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 

@@ -123,6 +123,7 @@ def _launch(
         FOLDED=layout.latent_format == "fp8" and cache.power_of_two_scales and widens_once,
         WAYS=2 if in_pairs else 1,
         WIDEN_PAIRS=settings.widen_pairs,
+        READS_AHEAD=tiling.reads_ahead and in_pairs,  # single bytes would each wait in a register of their own
         KEYS=tiling.keys,
         STAGES=tiling.stages,
         num_warps=tiling.warps,
@@ -166,6 +167,7 @@ def _attend(
     FOLDED: tl.constexpr,  # whether a row's scales, over their largest, go into its values
     WAYS: tl.constexpr,  # 2 where a tile is taken as its even values and its odd ones
     WIDEN_PAIRS: tl.constexpr,
+    READS_AHEAD: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL_WAIT: tl.constexpr,
@@ -229,12 +231,20 @@ def _attend(
     totals = tl.zeros((TOKENS * HEADS, KEYS if AS_COLUMNS else 1) if KEY_AXIS else (KEYS, TOKENS * HEADS), tl.float32)
     # An ignored pick reads a row that is picked anyway, which costs less than masking each load.
     stand_in = tl.load(found + count - 1, count > 0, 0) if AS_COLUMNS else None
+    if READS_AHEAD:
+        slot = tl.load(found + tl.arange(0, KEYS), count > 0, -1)
+        ahead = operands.fetch(latent, slot, None, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED)[0]
+        later = tl.load(found + KEYS + tl.arange(0, KEYS), count > KEYS, -1)
     for first in tl.range(0, count, KEYS, num_stages=STAGES):
         place = first + tl.arange(0, KEYS)
         slot = tl.load(found + place)
         stored, scales, rope, largest = operands.fetch(
             latent, slot, stand_in, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED
         )
+        if READS_AHEAD:
+            stored = ahead
+            ahead = operands.fetch(latent, later, None, DIM, TILE, WAYS, ROPE_DIM, CACHE_PAGE, FORMAT, FOLDED)[0]
+            later = tl.load(found + place + 2 * KEYS, first + 2 * KEYS < count, -1)
         tiles = ()
         for way in tl.static_range(TILES * WAYS):
             codes = stored[way // WAYS]

@@ -24,6 +24,8 @@ class Tiling(NamedTuple):
     # Attention, with `head_rows`: whether a step's rows are read as the columns of one matrix, which both products
     # then take as it is. It suits a shared memory that can transpose bytes.
     as_columns: bool = False
+    # Attention: whether a step asks for the next step's rows itself, where Triton's pipeline would not.
+    reads_ahead: bool = False
 
 
 class AcceptSettings(NamedTuple):
@@ -42,7 +44,7 @@ def _score_tiling(columns: int, key_bytes: int) -> Tiling:
     return Tiling(keys=64, warps=4, stages=5 if key_bytes <= 128 else 1, occupancy=2, heads=128)
 
 
-def _topk_tiling() -> Tiling:
+def _topk_tiling(alone: bool) -> Tiling:
     return Tiling(keys=4096, warps=8, stages=1, occupancy=2)
 
 
@@ -75,7 +77,7 @@ class Settings:
     quantise_rows: int = 16  # query heads of one program
     quantise_warps: int = 4
     score: Callable[[int, int], Tiling] = _score_tiling  # by a group's padded heads, and the bytes of a key
-    topk: Callable[[], Tiling] = _topk_tiling
+    topk: Callable[[bool], Tiling] = _topk_tiling  # by whether each row can have a unit to itself
     # By the padded heads and the latent format.
     attend: Callable[[int, str], Tiling] = functools.partial(attend_tiling, 0)  # noqa: RUF009
     accept: AcceptSettings = AcceptSettings()  # noqa: RUF009

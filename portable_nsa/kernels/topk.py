@@ -36,7 +36,7 @@ def topk(settings: Settings, call: TopkCall) -> None:
     rows, k = call.out.shape
     tokens, packed = call.tokens, call.pass_index is not None
     block = min(padded(2 * k, _LEAST_BLOCK), _MOST_BLOCK)
-    tiling = settings.topk()
+    tiling = settings.topk(rows <= settings.units)
     programs = min(rows, settings.units * tiling.occupancy)
     width = tokens.limits.capacity if tokens and packed else call.scores.shape[1]
     parts = min(settings.units // rows, _MOST_PARTS.value, width // tiling.keys)
