@@ -130,6 +130,33 @@ def test_the_kernels_that_share_rows_compile_without_spills(latent_format, heads
         assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
+@pytest.mark.parametrize(("heads", "tokens"), [(8, 8), (16, 4), (128, 1)])
+def test_a_prompt_is_widened_once_by_kernels_without_spills(heads, tokens):
+    programs = launched(dataclasses.replace(WORKLOADS["1"].config, heads=heads), 1, 1024, 2048)
+    (many,) = [program for program in programs if program.name == "attend_many_heads"]
+    assert many.constants.items() >= {"TOKENS": tokens, "WIDENED": True, "FP8": False}.items()
+    assert "widen" in [program.name for program in programs]
+    for program in programs:
+        assert not spills(program) and not re.search(REMARKS, report(program)), variant(program)
+
+
+@pytest.mark.parametrize(
+    ("case", "widens"),
+    [
+        ("prompts", True),
+        ("prompts-72-heads", True),
+        ("prompts-72-heads-free-scales", False),
+    ],
+)
+def test_conformance_has_prompts_on_both_sides_of_the_widened_copy(case, widens):
+    with launches() as programs, contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
+        execute(dataclasses.replace(CASES[f"attend/neighbours-{case}"], size=Size.SMALL), "cpu", "hopper")
+    assert {"attend_many_heads", *["widen"] * widens} == {each.name for each in programs} & {
+        "attend_many_heads",
+        "widen",
+    }
+
+
 def test_the_cases_that_a_sanitizer_runs_reach_every_variant_of_attention():
     with launches() as programs:
         for name, case in CASES.items():

@@ -16,7 +16,7 @@ from ....tables.table import Launch
 from ..jit.program import Grid, Program, Source, build_failures, constants
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
-from . import support, unions
+from . import support, unions, widened
 from .support import MAX_CLUSTER
 
 PARAMS = Struct(
@@ -29,7 +29,7 @@ PARAMS = Struct(
     const int* picks; i64 picks_stride, width;
     u16* out; i64 out_token_stride, out_head_stride;
     const float* sink; float* lse;
-    int* unions; i64 union_tokens, union_rows;
+    const int* starts; int* unions; i64 union_tokens, union_rows;
     i64 heads, limit; float scale, union_worth;
     """,
     TOKENS,
@@ -68,14 +68,17 @@ def candidates(target: Target, shape: Shape) -> list[Launch]:
 
 
 def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: bool) -> Program:
-    return FEW_HEADS.variant(arch, CLUSTERED=clustered, MAX_CLUSTER=MAX_CLUSTER, **constants(settings), **common)
+    return FEW_HEADS.variant(
+        arch, CLUSTERED=clustered, MAX_CLUSTER=MAX_CLUSTER, WIDENED=False, **constants(settings), **common
+    )
 
 
 class ManyHeads(NamedTuple):
-    """An architecture's kernel whose block takes 64 heads, and the one that lists rows for neighbours to share."""
+    """An architecture's kernel whose block takes 64 heads, and those that list and widen rows for it."""
 
     attend: Source
     unite: Source
+    widen: Source
 
 
 class Attend:
@@ -97,26 +100,35 @@ class Attend:
         shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
         programs = [self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes]
         if not problem.batch_invariant and unions.is_large(plan.max_tokens, plan.max_requests, self._target.units):
-            programs += self._sharing(config.heads, config.rope_dim, plan, cache)
+            shares = programs[0].source is FEW_HEADS
+            tokens = unions.group_tokens(config.heads, cache.latent_format) if shares else 1
+            if self._many_heads and (tokens > 1 or not shares):
+                # Both ways, since a plan over a narrower table must not have to compile.
+                for widens in {False, widened.is_exact(cache, problem.power_of_two_scales)}:
+                    programs += self._for_prefill(tokens, widens, config.rope_dim, plan, cache)
         return build_failures(*programs)
 
-    def _sharing(self, heads: int, rope_dim: int, plan: PlanLimits, cache: Layout) -> list[Program]:
-        """The kernels, if any, that first serve those groups of neighbours whose picks overlap enough."""
-        tokens = unions.group_tokens(heads, cache.latent_format)
-        if not self._many_heads or tokens == 1:
-            return []
+    def _for_prefill(self, tokens: int, widens: bool, rope_dim: int, plan: PlanLimits, cache: Layout) -> list[Program]:
+        """The kernel for many heads with `tokens` to a block, after those that widen and list its rows."""
+        assert self._many_heads
         arch, common = self._target.arch, support.latent_constants(rope_dim, cache) | token_constants(plan)
-        unite = self._many_heads.unite.variant(
-            arch, TOKENS=tokens, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common
-        )
-        return [unite, self._many_heads.attend.variant(arch, TOKENS=tokens, **common)]
+        attend, unite, widen = self._many_heads
+        programs = [widen.variant(arch, **common)] if widens else []
+        common |= {"TOKENS": tokens, "WIDENED": widens} | ({"FP8": False} if widens else {})
+        if tokens > 1:
+            programs.append(unite.variant(arch, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common))
+        return [*programs, attend.variant(arch, **common)]
 
     def _choose(self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
         target, launch = self._target, self._launches(shape)
         common = support.latent_constants(rope_dim, cache) | token_constants(plan)
         if self._many_heads and launch == MANY_HEADS:
-            return Grid(self._many_heads.attend.variant(target.arch, TOKENS=1, **common), -(-shape.heads // 64), 1)
+            return Grid(
+                self._many_heads.attend.variant(target.arch, TOKENS=1, WIDENED=False, **common),
+                -(-shape.heads // 64),
+                1,
+            )
         settings = FewHeads(**launch)
         clusters = -(-shape.heads // (8 * settings.octets))
         size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
@@ -131,12 +143,17 @@ class Attend:
         device, (rows, heads, _) = cache.device.index, out.shape
         given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
         kernel, blocks, cluster = self.grid(*given, device)
-        lists = unions.plan(call, self._target.units) if self._many_heads and kernel.source is FEW_HEADS else None
-        sharing = self._sharing(heads, *given[1:]) if lists else []
-        lists = lists or unions.Unions()
+        units, is_few = self._target.units, kernel.source is FEW_HEADS
+        widens = widened.is_worthwhile(call, units)
+        lists = (unions.plan(call, units, widens) if self._many_heads and is_few else None) or unions.Unions()
+        # Groups of neighbours whose picks overlap enough are served first, and the usual kernel takes the rest.
+        sharing = self._for_prefill(lists.tokens, widens, *given[1:]) if lists.tokens > 1 else []
+        widen = sharing.pop(0) if sharing and widens else None
+        if widens and not is_few:
+            widen, kernel = self._for_prefill(1, True, *given[1:])
         groups, words = -(-call.limit // lists.tokens), lists.words
         pack = PARAMS.packer(
-            *("tokens", "latent", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
+            *("tokens", "latent", "starts", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
             **strides(cache.latent_pages, "page_stride", "row_stride"),
             **strides(nope, "nope_token_stride", "nope_head_stride"),
             **strides(rope, "rope_token_stride", "rope_head_stride"),
@@ -154,10 +171,14 @@ class Attend:
 
         def launch(tokens: Tokens, cache: Cache, *addresses: int) -> None:
             scratch = tokens.slots.new_empty(groups * words) if sharing else None
-            params = pack(pack_tokens(tokens), address(cache.latent_pages), address(scratch), *addresses)
+            facts = pack_tokens(tokens)
+            params = own = pack(facts, address(cache.latent_pages), 0, address(scratch), *addresses)
+            if widen:
+                copy, starts = widened.widen(widen, units, tokens, cache)
+                params = pack(facts, address(copy), address(starts), address(scratch), *addresses)
             for program in sharing:
                 program.launch(device, groups, params)
-            kernel.launch(device, rows * blocks, params, cluster)
+            kernel.launch(device, rows * blocks, own if is_few else params, cluster)
 
         launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
         return Relaunch(launch)

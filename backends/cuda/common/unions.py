@@ -9,6 +9,7 @@ _TILE = 64
 _LEAST_TOKENS = 3  # for each multiprocessor; fewer are quicker one by one
 # By the latent format and a group's tokens: the listed rows that take an H100 as long as one token's pick takes alone.
 _WORTH = {"fp8": {8: 0.35, 4: 0.56, 2: 1.0}, "plain": {8: 0.85, 4: 1.0, 2: 1.0}}
+_WIDENED_GAIN = 1.25  # listed rows of a widened copy are that much quicker
 
 
 class Unions(NamedTuple):
@@ -31,7 +32,7 @@ def is_large(tokens: int, requests: int, units: int) -> bool:
     return tokens >= _LEAST_TOKENS * units and tokens > requests
 
 
-def plan(call: AttendCall, units: int) -> Unions | None:
+def plan(call: AttendCall, units: int, widened: bool) -> Unions | None:
     latent_format = call.cache.layout.latent_format
     tokens = group_tokens(call.out.shape[1], latent_format)
     # A group may be written and then declined, by when attention in place would have lost its queries.
@@ -44,6 +45,6 @@ def plan(call: AttendCall, units: int) -> Unions | None:
     ):
         return None
     assert latent_format
-    worth = _WORTH[latent_format][tokens]
+    worth = min(1.0, _WORTH[latent_format][tokens] * (_WIDENED_GAIN if widened else 1))
     rows = min(MOST_ROWS, -(-int(worth * tokens * call.picks.shape[1]) // _TILE) * _TILE)
     return Unions(tokens, rows, worth)

@@ -13,7 +13,8 @@
 // tile's weights take the place of its rotary values. A part is two panels, whose values in fp8 share a scale.
 //
 // With few heads, the 64 are those of TOKENS neighbours, and the tiles are of the rows that unite.cu has listed for them.
-// A mask keeps each token to its own picks. Generated constants: TOKENS, and those of attend.cuh and tokens.cuh.
+// A mask keeps each token to its own picks. In a prefill, the rows may come from widen.cu's copy, as bf16.
+// Generated constants: TOKENS, and those of attend.cuh and tokens.cuh.
 #include "attend.cuh"
 #include "unions.cuh"
 #include "wgmma.cuh"

@@ -10,7 +10,7 @@ from ....ops import Kernel, Kernels, Problem
 from ....tables import files
 from ....tables.shape import Shape
 from ....tables.table import Launch, Launches, Table
-from ..common import attend, store, support, topk
+from ..common import attend, store, support, topk, widened
 from ..jit import nvrtc
 from ..jit.program import Source
 from ..jit.tokens import TOKENS
@@ -19,6 +19,7 @@ from . import passes, score, wgmma
 MANY_HEADS = attend.ManyHeads(
     Source(__package__, "attend_many_heads", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()}),
     Source(__package__, "unite", (TOKENS, attend.PARAMS)),
+    Source(__package__, "widen", (TOKENS, widened.PARAMS)),
 )
 
 

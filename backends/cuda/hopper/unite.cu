@@ -5,6 +5,7 @@
 // worth it, or a token picks a position twice, the group is declined and its tokens are attended to one by one.
 // unions.cuh has the output's layout. There are no roles; block-wide barriers part the phases. Generated constants:
 //   TOKENS  of a group    SPAN  the most positions that a token may see    MOST_ROWS  of a list
+//   WIDENED  whether the list is of rows in widen.cu's copy
 #include "unions.cuh"
 
 constexpr int THREADS = 512, EACH = 4;  // picks of one token that a thread holds at once
@@ -81,11 +82,12 @@ DEVICE int list(Shared& s, int span, int listed, int& marked) {
   return listed;
 }
 
-DEVICE void write_slots(const Params& p, const Shared& s, const Entry* table, int* slots, int first, int stop) {
+DEVICE void write_slots(const Params& p, const Shared& s, int token, int* slots, int first, int stop) {
+  const Entry* table = table_row(p.tokens, token);
   UNROLL_BY(4) for (int at = first + threadIdx.x; at < stop; at += THREADS) {
     const u32 position = s.positions[at];
     const Entry entry = table[position / TABLE_PAGE];
-    const int slot = u32(entry) * TABLE_PAGE + position % TABLE_PAGE;
+    const int slot = WIDENED ? p.starts[token] + position : u32(entry) * TABLE_PAGE + position % TABLE_PAGE;
     slots[at] = in_cache(p.tokens, table, entry, p.cache_slots) ? slot : -1;
   }
 }
@@ -109,7 +111,7 @@ DEVICE Group list_group(const Params& p, Shared& s, int first_token, const Union
   UNROLL for (int member = 0; member < TOKENS; ++member) {
     const int token = min(first_token + member, int(p.limit) - 1);
     masks[member] = Mask(p.tokens, token, p.cache_slots);
-    rows[member] = p.tokens.rows[token];
+    rows[member] = WIDENED ? p.starts[token] : p.tokens.rows[token];
   }
   int picks = 0;
   UNROLL for (int member = 0; member < TOKENS; ++member) {
@@ -135,7 +137,7 @@ DEVICE Group list_group(const Params& p, Shared& s, int first_token, const Union
     const int first = listed;
     listed = list(s, span, listed, unlisted);
     if (listed > most) return {DECLINED};
-    write_slots(p, s, p.tokens.table + row * p.tokens.table_stride, out.slots, first, listed);
+    write_slots(p, s, first_token + __ffs(members) - 1, out.slots, first, listed);
   }
   write_masks(s, out.masks, listed);
   return {scan(s.totals[0], unlisted).y ? DECLINED : listed, alone};

@@ -1,6 +1,7 @@
 // What the two attention kernels share: the cache's rows, and the way from a pick to its row. Generated constants:
 //   FP8   whether latent values are fp8, not bf16    RAW   whether the rotary ones are too, and there are no scales
 //   ROPE  rotary values in a row, 64 or 0            PAGE  slots in a cache page
+//   WIDENED  whether `latent` is widen.cu's copy, where a token's positions start at its entry of `starts`
 #pragma once
 #include "tokens.cuh"
 
@@ -20,6 +21,7 @@ constexpr float LEAST_SCALE = 0x1p-90f;
 __device__ __align__(128) const u8 ZERO_ROW[ROW_BYTES] = {};
 
 DEVICE const u8* row_of_slot(const Params& p, u32 slot) {
+  if (WIDENED) return reinterpret_cast<const u8*>(p.latent) + u64(slot) * ROW_BYTES;
   return reinterpret_cast<const u8*>(p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
 }
 
@@ -34,13 +36,14 @@ struct Picks {
   const int* picks;
   const Entry* table = nullptr;
   Mask mask;
-  int width = 0;
+  int width = 0, start = 0;
 
   DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
     if (token >= p.limit) return;
     mask = Mask(p.tokens, token, p.cache_slots);
     table = table_row(p.tokens, token);
     width = p.width;
+    if (WIDENED) start = p.starts[token];
   }
 
   DEVICE int read(int index) const { return index < width ? picks[index] : -1; }
@@ -52,6 +55,7 @@ struct Picks {
 
   DEVICE const u8* row(Found found) const {
     if (found.position < 0 || !in_cache(p.tokens, table, found.entry, p.cache_slots)) return ZERO_ROW;
+    if (WIDENED) return row_of_slot(p, start + found.position);
     return row_of_slot(p, u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE);
   }
 };

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from ...errors import CapacityError
+from .. import checks
 from ..case import Group, Size
 from ..scene import Scene
 from ..spec import BRANCHES, Setup, Step
@@ -23,12 +25,27 @@ def _overlapping(subject: Subject, setup: Setup, step: Step, twist: str = "") ->
     if twist == "holes":
         picks[::3, ::2], picks[1::50], picks[2::3, 7] = -1, -1, 1 << 20
     sink = subject.normal(scene.setup.heads)
-    out, lse = scene.attn.attend(scene.plan(step), scene.cache, q, picks.clone(), sink=sink, return_lse=True)
+    if twist == "lost-pages":
+        scene.lose_pages(step)
+    plan = scene.plan(step)
+    out, lse = scene.attn.attend(plan, scene.cache, q, picks.clone(), sink=sink, return_lse=True)
     scene.check_output(step, q, picks, out, lse, sink=sink)
+    if twist == "lost-pages":
+        with checks.raises(CapacityError, "outside the cache"):
+            plan.check()
 
 
 _CHUNKS = Step([300, -1, 0, 0, 900, 5], [601, 13, 2, 203, 230, 1], spare_tokens=5)
+# So many tokens for their table that a kernel may first make a copy of the contexts.
+_PROMPTS = Step([70, -1, 0, 200], [601, 13, 403, 230], rows=[2, 0, 3, 1], spare_tokens=5)
+_MANY_HEADS = replace(_SETUP, heads=72, topk=128)
 for _name, _setup, _step, _twist in (
+    ("prompts", _SETUP, _PROMPTS, ""),
+    ("prompts-repeats", replace(_SETUP, heads=16, rope_dim=0, slot_table=True), _PROMPTS, "repeats"),
+    ("prompts-lost-pages", _SETUP, _PROMPTS, "lost-pages"),
+    ("prompts-72-heads", replace(_MANY_HEADS, page_gap=272), _PROMPTS, "holes"),
+    ("prompts-72-heads-lost-pages", _MANY_HEADS, _PROMPTS, "lost-pages"),
+    ("prompts-72-heads-free-scales", replace(_MANY_HEADS, free_scales=True), _PROMPTS, ""),
     ("fp8", _SETUP, _CHUNKS, ""),
     ("plain", replace(_SETUP, latent="plain"), _CHUNKS, ""),
     ("repeats", _SETUP, _CHUNKS, "repeats"),
