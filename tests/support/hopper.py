@@ -20,7 +20,7 @@ def launches():
     programs = []
     stand_ins = {
         "launch": lambda program, *_, **__: programs.append(program),
-        "largest_cluster": lambda _, device, clusters, most: most,
+        "clusters_at_once": lambda _, device, size: 132 // size,
         "cubin": b"",
         "load": lambda program, device: None,
     }

@@ -1,6 +1,7 @@
 """Launches attend_few_heads.cu, or an architecture's own kernel for many heads."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ PARAMS = Struct(
 FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
 MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
 MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
+_MOST_SPLITS, _SPLIT_WAVES = 8, 3  # of the kernel for many heads; past that many waves, the last one matters little
+_START_TILES, _JOIN_TILES = 2.5, 2.0  # what its start and its joining cost, in tiles of 64 picks
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -81,6 +84,16 @@ class ManyHeads(NamedTuple):
     widen: Source
 
 
+def _splits(tasks: int, picks: int, units: int, capacity: Callable[[int], int]) -> int:
+    """The size of cluster with which the kernel for many heads ends first. `capacity` is how many run at once."""
+
+    def tiles_in_turn(size: int) -> float:
+        own = -(-picks // (64 * size)) + _START_TILES + _JOIN_TILES * (size > 1)
+        return -(-tasks // at_once) * own if (at_once := capacity(size)) else math.inf
+
+    return min(range(1, _MOST_SPLITS + 1), key=tiles_in_turn) if tasks < _SPLIT_WAVES * units else 1
+
+
 class Attend:
     """`launches` has settings for every shape."""
 
@@ -99,6 +112,8 @@ class Attend:
         sizes = (shape.LARGEST, *(() if problem.batch_invariant else (1, plan.max_tokens)))
         shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
         programs = [self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes]
+        if not problem.batch_invariant and programs[0].source is not FEW_HEADS:
+            programs.append(programs[0].source.variant(programs[0].arch, **programs[0].constants | {"CLUSTERED": True}))
         if not problem.batch_invariant and unions.is_large(plan.max_tokens, plan.max_requests, self._target.units):
             shares = programs[0].source is FEW_HEADS
             tokens = unions.group_tokens(config.heads, cache.latent_format) if shares else 1
@@ -114,21 +129,28 @@ class Attend:
         arch, common = self._target.arch, support.latent_constants(rope_dim, cache) | token_constants(plan)
         attend, unite, widen = self._many_heads
         programs = [widen.variant(arch, **common)] if widens else []
-        common |= {"TOKENS": tokens, "WIDENED": widens} | ({"FP8": False} if widens else {})
+        common |= {"TOKENS": tokens, "CLUSTERED": False, "WIDENED": widens} | ({"FP8": False} if widens else {})
         if tokens > 1:
             programs.append(unite.variant(arch, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common))
         return [*programs, attend.variant(arch, **common)]
 
-    def _choose(self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None) -> Grid:
+    def _choose(
+        self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None, picks: int = 2048
+    ) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
         target, launch = self._target, self._launches(shape)
         common = support.latent_constants(rope_dim, cache) | token_constants(plan)
         if self._many_heads and launch == MANY_HEADS:
-            return Grid(
-                self._many_heads.attend.variant(target.arch, TOKENS=1, WIDENED=False, **common),
-                -(-shape.heads // 64),
-                1,
-            )
+            variant = functools.partial(self._many_heads.attend.variant, target.arch, TOKENS=1, WIDENED=False, **common)
+
+            def capacity(size: int) -> int:
+                if size == 1 or device is None:
+                    return target.units // size
+                return variant(CLUSTERED=True).clusters_at_once(device, size)
+
+            head_blocks = -(-shape.heads // 64)
+            size = _splits(shape.tokens * head_blocks, picks, target.units, capacity)
+            return Grid(variant(CLUSTERED=size > 1), head_blocks * size, size)
         settings = FewHeads(**launch)
         clusters = -(-shape.heads // (8 * settings.octets))
         size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
@@ -142,7 +164,7 @@ class Attend:
         cache, nope, rope, picks, out = call.cache, call.q_nope, call.q_rope, call.picks, call.out
         device, (rows, heads, _) = cache.device.index, out.shape
         given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
-        kernel, blocks, cluster = self.grid(*given, device)
+        kernel, blocks, cluster = self.grid(*given, device, picks.shape[1])
         units, is_few = self._target.units, kernel.source is FEW_HEADS
         widens = widened.is_worthwhile(call, units)
         lists = (unions.plan(call, units, widens) if self._many_heads and is_few else None) or unions.Unions()

@@ -14,12 +14,15 @@
 //
 // With few heads, the 64 are those of TOKENS neighbours, and the tiles are of the rows that unite.cu has listed for them.
 // A mask keeps each token to its own picks. In a prefill, the rows may come from widen.cu's copy, as bf16.
-// Generated constants: TOKENS, and those of attend.cuh and tokens.cuh.
+//
+// A small batch is split (split-K): a cluster's blocks each take a share of the tiles, and join their sums through DSMEM.
+// Generated constants: TOKENS, CLUSTERED, and those of attend.cuh and tokens.cuh.
 #include "attend.cuh"
 #include "unions.cuh"
 #include "wgmma.cuh"
 
 static_assert(!RAW, "raw rows go to attend_few_heads.cu");
+static_assert(TOKENS == 1 || !CLUSTERED, "neighbours share rows only in large batches");
 
 constexpr int THREADS = 384, TILE = 64, PANEL_BYTES = 64 * 128, PANELS = DIM / 64 + ROPE / 64;
 constexpr int ROTARY = DIM / 64, WEIGHTS = ROTARY;  // panels
@@ -48,9 +51,13 @@ struct __align__(16) TileFacts {
 
 struct Shared {
   u8 queries[PANELS][PANEL_BYTES];  // and at the end the output
-  u8 stages[2][WEIGHTS + 1][PANEL_BYTES];
+  union {
+    u8 stages[2][WEIGHTS + 1][PANEL_BYTES];
+    float split_sums[64][DIM + 8];  // at the end. The padding avoids bank conflicts
+  };
   TileFacts facts[4];  // the right consumer can be two tiles behind the producer
   float query_scales[64], normalisers[64];
+  float2 split_softmax[64];  // each head's base and total
   Mbarrier full[2][2], empty[2][2], weights_ready[2], normalisers_ready;
   int used[THREADS / 32];
   int3 of_groups[THREADS / 32];
@@ -479,6 +486,10 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
     const bool real = exists(p, token, first_head, head_of(h));
     const float all = lanes_sum<1, 2>(total[h]);
     if (quad_lane > 0) continue;
+    if (CLUSTERED) {
+      s.split_softmax[head_of(h)] = {base[h], all};
+      continue;
+    }
     s.normalisers[head_of(h)] = real ? normaliser(p, head, base[h], all) : 0;
     if (real) write_lse(p, token_of(token, head_of(h)), head, base[h], all);
   }
@@ -499,7 +510,7 @@ DEVICE void prefetch_next_wave(const Params& p) {
 
 DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], int tiles) {
   for (int tile = 0; tile < tiles; ++tile) {
-    if (TOKENS == 1 && tile == tiles - 3) prefetch_next_wave(p);
+    if (TOKENS == 1 && !CLUSTERED && tile == tiles - 3) prefetch_next_wave(p);
     const TileFacts& facts = s.facts[tile % 4];
     const u64 weights = wgmma_descriptor(shared_address(s.stages[tile % 2][WEIGHTS]));
     s.weights_ready[tile % 2].wait(tile / 2);
@@ -539,11 +550,53 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
   }
 }
 
+// In place of write_output. The cluster's consumer warps take the heads in turn, and sum each over the blocks.
+DEVICE void join_splits(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
+  named_sync_across_branches(BOTH_CONSUMERS, 256);  // the stages are free
+  UNROLL for (int i = 0; i < 128; i += 2) {
+    float* chunk = s.split_sums[head_of(i / 2 % 2)] + dim_of(4 * half + i / 32, i / 4 % 8);
+    reinterpret_cast<float2*>(chunk)[threadIdx.x % 4] = {sums[i], sums[i + 1]};
+  }
+  cluster_sync();
+  const int lane = threadIdx.x % 32, splits = cluster_size(), heads = min(64, int(p.heads) - first_head);
+  for (int row = threadIdx.x / 32 * splits + cluster_rank(); row < heads; row += 8 * splits) {
+    const float2 softmax = lane < splits ? in_block(s.split_softmax[row], lane) : float2{NO_BASE, 0};
+    const float base = lanes_max<1, 16>(softmax.x), weight = exp2_fast(softmax.x - base);
+    const float total = lanes_sum<1, 16>(weight * softmax.y);
+    float4 joined[4] = {};
+    UNROLL_BY(2) for (int split = 0; split < splits; ++split) {
+      const float4* theirs = reinterpret_cast<const float4*>(in_block(s.split_sums[row], split));
+      const float w = __shfl_sync(ALL_LANES, weight, split);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const float4 v = theirs[32 * i + lane], j = joined[i];
+        joined[i] = {fmaf(v.x, w, j.x), fmaf(v.y, w, j.y), fmaf(v.z, w, j.z), fmaf(v.w, w, j.w)};
+      }
+    }
+    const int head = first_head + row;
+    const float share = normaliser(p, head, base, total);
+    uint2* to = reinterpret_cast<uint2*>(p.out + token * p.out_token_stride + head * p.out_head_stride);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float4 j = joined[i];
+      to[32 * i + lane] = {pack_bf16(j.x * share, j.y * share), pack_bf16(j.z * share, j.w * share)};
+    }
+    if (lane == 0) write_lse(p, token, head, base, total);
+  }
+  cluster_sync();  // a block's memory ends with it
+}
+
+// Narrows the picks to this block's share of the cluster's `tiles`, and returns the tiles in that share.
+DEVICE int take_split(Picks& picks, int tiles) {
+  const int first = tiles * cluster_rank() / cluster_size(), stop = tiles * (cluster_rank() + 1) / cluster_size();
+  picks.picks += first * TILE;
+  picks.width = min(picks.width, stop * TILE) - first * TILE;
+  return stop - first;
+}
+
 DYNAMIC_SHARED(Shared);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const __grid_constant__ Params p) {
   Shared& s = dynamic_shared<Shared>();
-  const auto [token, first_head] = task_of(p, blockIdx.x);
+  const auto [token, first_head] = task_of(p, CLUSTERED ? cluster_index() : blockIdx.x);
   if (threadIdx.x < 4) {
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
     // For bf16, each producer thread arrives twice on the left: for its copies, and for the tile's facts.
@@ -554,11 +607,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   if (threadIdx.x == 0) s.normalisers_ready.init(128);
   pdl_wait();
   pdl_launch_dependents();
-  const Picks picks(p, token);
+  Picks picks(p, token);
   const Union shared(p, token / TOKENS);
   const int length = TOKENS > 1 ? groups(p)[token / TOKENS].length : 0;
   if (TOKENS > 1 && (length == DECLINED || !serve_together(p, s, groups(p)[token / TOKENS]))) return;
-  const int tiles = TOKENS > 1 ? (length + TILE - 1) / TILE : count_tiles(s, picks);
+  int tiles = TOKENS > 1 ? (length + TILE - 1) / TILE : count_tiles(s, picks);
+  if (CLUSTERED) tiles = take_split(picks, tiles);
   const int role = warp_uniform(threadIdx.x / 128);
 
   if (role == 0) {
@@ -566,13 +620,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
     load_queries(p, s, token, first_head);
     float sums[128] = {};
     consume_left(p, s, sums, token, first_head, tiles);
-    write_output(p, s, sums, token, first_head, LEFT);
+    (CLUSTERED ? join_splits : write_output)(p, s, sums, token, first_head, LEFT);
   } else if (role == 1) {
     lower_registers<160>();
     load_queries(p, s, token, first_head);
     float sums[128] = {};
     consume_right(p, s, sums, tiles);
-    write_output(p, s, sums, token, first_head, RIGHT);
+    (CLUSTERED ? join_splits : write_output)(p, s, sums, token, first_head, RIGHT);
   } else {
     lower_registers<FP8 ? 120 : 96>();
     if constexpr (TOKENS > 1) produce(s, Listed{p, shared, length}, tiles);

@@ -68,6 +68,14 @@ DEVICE int cluster_count() {
 // Once this has been waited for, every block has started and its published barriers can be used.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Among the threads that have not ended. What each wrote to shared memory before it, the others can read afterwards.
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// The same object in the shared memory of the cluster's block `rank`.
+template <class T> DEVICE const T& in_block(const T& own, int rank) {
+  const T* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(&own), "r"(rank));
+  return *theirs;
+}
 
 // All `threads` must reach the same instruction, so not from two branches that each inline the call.
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

@@ -78,9 +78,12 @@ class Program:
         function = self._loaded.get(device) or self.load(device)
         function.launch(driver.current_stream(device), blocks, cluster, params)
 
+    def clusters_at_once(self, device: int, size: int) -> int:
+        return self.load(device).capacity(size)
+
     def largest_cluster(self, device: int, clusters: int, most: int) -> int:
         """The most blocks that each of `clusters` can have while all run at once, which differs from chip to chip."""
-        return next((size for size in range(most, 1, -1) if self.load(device).capacity(size) >= clusters), 1)
+        return next((size for size in range(most, 1, -1) if self.clusters_at_once(device, size) >= clusters), 1)
 
 
 class Grid(NamedTuple):

@@ -81,6 +81,14 @@ for _format in ("fp8", "plain"):
     GROUP.add(f"invariant-{_format}-72-heads", attends, _setup, Step([573, -1, 70], 1), True, True)
 _setup = Setup(heads=64, batch_invariant=True, free_scales=True, values="peaked")
 GROUP.add("invariant-peaked-free-scales", attends, _setup, Step([573], 1))
+# A batch too small to fill a GPU, whose picks a kernel may split. Some tokens have too few for every split.
+for _name, _setup in {
+    "fp8": Setup(values="peaked"),
+    "plain": Setup(latent="plain", values="wide"),
+    "free-scales": Setup(free_scales=True, rope_dim=0),
+}.items():
+    _setup = replace(_setup, heads=72, topk=460)
+    GROUP.add(f"split-{_name}-72-heads", attends, _setup, Step([573, -1, 70, 0], 3), True, True)
 GROUP.add("sink", attends, _SETUP, BRIEF, True, False)
 GROUP.add("lse", attends, _SETUP, BRIEF, False, True)
 GROUP.add("real-k", attends, Setup(topk=2048), Step([3000, 100], 1))
