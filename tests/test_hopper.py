@@ -130,11 +130,11 @@ def test_the_kernels_that_share_rows_compile_without_spills(latent_format, heads
         assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
-@pytest.mark.parametrize(("heads", "tokens"), [(8, 8), (16, 4), (128, 1)])
+@pytest.mark.parametrize(("heads", "tokens"), [(8, [8]), (16, [4]), (24, [2, 1]), (128, [1])])
 def test_a_prompt_is_widened_once_by_kernels_without_spills(heads, tokens):
     programs = launched(dataclasses.replace(WORKLOADS["1"].config, heads=heads), 1, 1024, 2048)
-    (many,) = [program for program in programs if program.name == "attend_many_heads"]
-    assert many.constants.items() >= {"TOKENS": tokens, "WIDENED": True, "FP8": False}.items()
+    many = [program.constants for program in programs if program.name == "attend_many_heads"]
+    assert [(each["TOKENS"], each["WIDENED"], each["FP8"]) for each in many] == [(n, True, False) for n in tokens]
     assert "widen" in [program.name for program in programs]
     for program in programs:
         assert not spills(program) and not re.search(REMARKS, report(program)), variant(program)
@@ -155,6 +155,15 @@ def test_conformance_has_prompts_on_both_sides_of_the_widened_copy(case, widens)
         "attend_many_heads",
         "widen",
     }
+
+
+@pytest.mark.parametrize(("heads", "tokens", "splits"), [(64, 24, 5), (128, 32, 2), (128, 66, 1), (128, 4096, 1)])
+def test_a_batch_of_many_heads_is_split_until_it_fills_the_card(heads, tokens, splits):
+    common = {"FP8": True}
+    assert provider.MANY_HEADS.grid(H100, common, shape.Shape("attend", heads, tokens=tokens), 2048, None)[1:] == (
+        heads // 64 * splits,
+        splits,
+    )
 
 
 def test_the_cases_that_a_sanitizer_runs_reach_every_variant_of_attention():

@@ -28,7 +28,7 @@ def tuned(target: Target, launches: Launches) -> Kernels:
         if found := launches(shape):
             return found
         roomy = target.shared_memory >= _HOPPERS_SHARED_MEMORY
-        return (roomy and hoppers(shape._replace(heads=min(shape.heads, MOST_HEADS)))) or _small(target, shape)
+        return (roomy and hoppers(shape._replace(heads=min(shape.heads, 16)))) or _small(target, shape)
 
     def worthwhile(problem: Problem) -> bool:
         facts = shape.of_problem("attend", problem)

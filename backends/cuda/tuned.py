@@ -54,7 +54,7 @@ def settings(target: Target) -> Settings:
 
 def _topk(alone: bool) -> Tiling:
     if alone and _TIMED:  # a program that takes all the registers cannot be given a neighbour
-        return Tiling(keys=16384, warps=16, stages=1, occupancy=1, options={"maxnreg": 128})
+        return Tiling(keys=16384, warps=8, stages=1, occupancy=1, options={"maxnreg": 255})
     return Tiling(keys=4096, warps=8, stages=3, occupancy=2, options={"maxnreg": 128 if _TIMED else 255})
 
 

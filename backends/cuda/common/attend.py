@@ -1,8 +1,7 @@
 """Launches attend_few_heads.cu, or an architecture's own kernel for many heads."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ....cache import Cache
@@ -18,6 +17,7 @@ from ..jit.program import Grid, Program, Source, build_failures, constants
 from ..jit.structs import Struct, strides
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
 from . import support, unions, widened
+from .many_heads import ManyHeads
 from .support import MAX_CLUSTER
 
 PARAMS = Struct(
@@ -38,8 +38,6 @@ PARAMS = Struct(
 FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
 MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
 MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
-_MOST_SPLITS, _SPLIT_WAVES = 8, 3  # of the kernel for many heads; past that many waves, the last one matters little
-_START_TILES, _JOIN_TILES = 2.5, 2.0  # what its start and its joining cost, in tiles of 64 picks
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -76,22 +74,8 @@ def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: 
     )
 
 
-class ManyHeads(NamedTuple):
-    """An architecture's kernel whose block takes 64 heads, and those that list and widen rows for it."""
-
-    attend: Source
-    unite: Source
-    widen: Source
-
-
-def _splits(tasks: int, picks: int, units: int, capacity: Callable[[int], int]) -> int:
-    """The size of cluster with which the kernel for many heads ends first. `capacity` is how many run at once."""
-
-    def tiles_in_turn(size: int) -> float:
-        own = -(-picks // (64 * size)) + _START_TILES + _JOIN_TILES * (size > 1)
-        return -(-tasks // at_once) * own if (at_once := capacity(size)) else math.inf
-
-    return min(range(1, _MOST_SPLITS + 1), key=tiles_in_turn) if tasks < _SPLIT_WAVES * units else 1
+def _constants(rope_dim: int, plan: PlanLimits, cache: Layout) -> dict[str, int]:
+    return support.latent_constants(rope_dim, cache) | token_constants(plan)
 
 
 class Attend:
@@ -112,45 +96,32 @@ class Attend:
         sizes = (shape.LARGEST, *(() if problem.batch_invariant else (1, plan.max_tokens)))
         shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
         programs = [self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes]
-        if not problem.batch_invariant and programs[0].source is not FEW_HEADS:
-            programs.append(programs[0].source.variant(programs[0].arch, **programs[0].constants | {"CLUSTERED": True}))
-        if not problem.batch_invariant and unions.is_large(plan.max_tokens, plan.max_requests, self._target.units):
-            shares = programs[0].source is FEW_HEADS
-            tokens = unions.group_tokens(config.heads, cache.latent_format) if shares else 1
-            if self._many_heads and (tokens > 1 or not shares):
-                # Both ways, since a plan over a narrower table must not have to compile.
-                for widens in {False, widened.is_exact(cache, problem.power_of_two_scales)}:
-                    programs += self._for_prefill(tokens, widens, config.rope_dim, plan, cache)
+        if self._many_heads and not problem.batch_invariant:
+            programs += self._variants(self._many_heads, problem, programs[0].source is not FEW_HEADS)
         return build_failures(*programs)
 
-    def _for_prefill(self, tokens: int, widens: bool, rope_dim: int, plan: PlanLimits, cache: Layout) -> list[Program]:
-        """The kernel for many heads with `tokens` to a block, after those that widen and list its rows."""
-        assert self._many_heads
-        arch, common = self._target.arch, support.latent_constants(rope_dim, cache) | token_constants(plan)
-        attend, unite, widen = self._many_heads
-        programs = [widen.variant(arch, **common)] if widens else []
-        common |= {"TOKENS": tokens, "CLUSTERED": False, "WIDENED": widens} | ({"FP8": False} if widens else {})
-        if tokens > 1:
-            programs.append(unite.variant(arch, SPAN=unions.SPAN, MOST_ROWS=unions.MOST_ROWS, **common))
-        return [*programs, attend.variant(arch, **common)]
+    def _variants(self, many: ManyHeads, problem: Problem, is_many: bool) -> Iterator[Program]:
+        """What other batches of this plan need, and prefills over a narrower table, so that no step compiles."""
+        config, plan, cache = problem.config, problem.plan, problem.cache
+        assert config and plan and cache
+        arch, common = self._target.arch, _constants(config.rope_dim, plan, cache)
+        if is_many:
+            yield many.kernel(arch, common, clustered=True)
+        tokens = unions.group_tokens(config.heads, cache.latent_format)
+        if unions.is_large(plan.max_tokens, plan.max_requests, self._target.units) and (is_many or tokens > 1):
+            yield from many.sharing(arch, common, tokens, widened=False)
+            if widened.is_exact(cache, problem.power_of_two_scales):
+                yield many.widen.variant(arch, **common)
+                yield from many.sharing(arch, common, tokens, widened=True)
+                yield from [many.kernel(arch, common, widened=True)] * is_many
 
     def _choose(
         self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None, picks: int = 2048
     ) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
-        target, launch = self._target, self._launches(shape)
-        common = support.latent_constants(rope_dim, cache) | token_constants(plan)
+        target, launch, common = self._target, self._launches(shape), _constants(rope_dim, plan, cache)
         if self._many_heads and launch == MANY_HEADS:
-            variant = functools.partial(self._many_heads.attend.variant, target.arch, TOKENS=1, WIDENED=False, **common)
-
-            def capacity(size: int) -> int:
-                if size == 1 or device is None:
-                    return target.units // size
-                return variant(CLUSTERED=True).clusters_at_once(device, size)
-
-            head_blocks = -(-shape.heads // 64)
-            size = _splits(shape.tokens * head_blocks, picks, target.units, capacity)
-            return Grid(variant(CLUSTERED=size > 1), head_blocks * size, size)
+            return self._many_heads.grid(target, common, shape, picks, device)
         settings = FewHeads(**launch)
         clusters = -(-shape.heads // (8 * settings.octets))
         size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
@@ -166,13 +137,14 @@ class Attend:
         given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
         kernel, blocks, cluster = self.grid(*given, device, picks.shape[1])
         units, is_few = self._target.units, kernel.source is FEW_HEADS
-        widens = widened.is_worthwhile(call, units)
-        lists = (unions.plan(call, units, widens) if self._many_heads and is_few else None) or unions.Unions()
-        # Groups of neighbours whose picks overlap enough are served first, and the usual kernel takes the rest.
-        sharing = self._for_prefill(lists.tokens, widens, *given[1:]) if lists.tokens > 1 else []
-        widen = sharing.pop(0) if sharing and widens else None
-        if widens and not is_few:
-            widen, kernel = self._for_prefill(1, True, *given[1:])
+        lists, sharing, widen = unions.Unions(), [], None
+        if (many := self._many_heads) and cluster == 1:
+            arch, common, widens = self._target.arch, _constants(*given[1:]), widened.pays(call, units, not is_few)
+            lists = unions.plan(call, units, widens) or lists
+            sharing = many.sharing(arch, common, lists.tokens, widens)
+            if widens and (sharing or not is_few):
+                widen = many.widen.variant(arch, **common)
+                kernel = kernel if is_few else many.kernel(arch, common, widened=True)
         groups, words = -(-call.limit // lists.tokens), lists.words
         pack = PARAMS.packer(
             *("tokens", "latent", "starts", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),

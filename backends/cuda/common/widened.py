@@ -34,10 +34,13 @@ def is_exact(cache: Layout, power_of_two_scales: bool) -> bool:
     return cache.latent_format == "fp8" and power_of_two_scales
 
 
-def is_worthwhile(call: AttendCall, units: int) -> bool:
-    """Only the device knows the contexts, so the copy is judged, and sized, by the longest that the table allows."""
+def pays(call: AttendCall, units: int, alone: bool) -> bool:
+    """Only the device knows the contexts, so the copy is judged, and sized, by the longest that the table allows.
+
+    `alone` is whether tokens that share no rows read the copy too.
+    """
     tokens, heads, limits = call.limit, call.out.shape[1], call.tokens.limits
-    rows_each = _ROWS_ALONE * -(-heads // 64) if heads > 32 else _ROWS_SHARED
+    rows_each = _ROWS_ALONE * -(-heads // 64) if alone else _ROWS_SHARED
     return (
         is_exact(call.cache.layout, call.cache.power_of_two_scales)
         and not call.batch_invariant

@@ -607,6 +607,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   if (threadIdx.x == 0) s.normalisers_ready.init(128);
   pdl_wait();
   pdl_launch_dependents();
+  if (TOKENS == 1 && !CLUSTERED && is_served(p, token)) return;
   Picks picks(p, token);
   const Union shared(p, token / TOKENS);
   const int length = TOKENS > 1 ? groups(p)[token / TOKENS].length : 0;

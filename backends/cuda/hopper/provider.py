@@ -11,12 +11,13 @@ from ....tables import files
 from ....tables.shape import Shape
 from ....tables.table import Launch, Launches, Table
 from ..common import attend, store, support, topk, widened
+from ..common.many_heads import ManyHeads
 from ..jit import nvrtc
 from ..jit.program import Source
 from ..jit.tokens import TOKENS
 from . import passes, score, wgmma
 
-MANY_HEADS = attend.ManyHeads(
+MANY_HEADS = ManyHeads(
     Source(__package__, "attend_many_heads", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()}),
     Source(__package__, "unite", (TOKENS, attend.PARAMS)),
     Source(__package__, "widen", (TOKENS, widened.PARAMS)),
