@@ -10,102 +10,34 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from support.workloads import BLOCKS, POOLED, VERIFY, WINDOWED, WITHIN
 
 import portable_nsa as nsa
-from portable_nsa.bench import floor, overheads, peers, report, suite, summary, workloads
+from portable_nsa.bench import floor, overheads, report, suite, summary, workloads
 from portable_nsa.bench import providers as bench_providers
-from portable_nsa.bench.data import SharedCaches, WorkloadData
+from portable_nsa.bench.data import GPU_PAGES, SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
-from portable_nsa.bench.workloads import WORKLOADS, Workload
+from portable_nsa.bench.workloads import WORKLOADS
 from portable_nsa.cli import main
 from portable_nsa.ops import Kernel
-from portable_nsa.reference import compare, formats
+from portable_nsa.reference import compare
 from portable_nsa.reference import provider as reference
 from portable_nsa.runtime import providers
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
 CPU = torch.device("cpu")
 H100 = floor._RECORDED["NVIDIA H100 80GB HBM3"]
-VERIFY = Workload("verify", "small", nsa.Config(8, 4, 0.0625, topk=32), (300, 20, 129), 2)
-PREFILL = dataclasses.replace(VERIFY, name="prefill", contexts=(192,), new=70)
-FULL_BF16 = dataclasses.replace(VERIFY, name="bf16", contexts=(128, 128), latent_format="plain")
 
 
 @pytest.fixture(scope="module")
 def pool():
-    return SharedCaches(CPU, pages=24)
+    return SharedCaches(CPU, pages=48)
 
 
 def checked(workload, pool):
     stages = Stages(WorkloadData(workload, pool, copies=2), "reference")
     stages.check()
     return stages
-
-
-def mock_peers(data, topk_sign=1):
-    """The peers' entry points in plain torch, with the argument orders of the real ones."""
-    config = data.config
-
-    def logits(q, keys, weights):
-        return weights @ (q.float() @ keys.T).relu()
-
-    def paged_logits(q, cache, weights, lengths, table, schedule, width, clean):
-        assert cache.shape[1:] == (64, 1, 132) and lengths.shape == q.shape[:2] and len(table) == len(q)
-        slots = (table[:, :, None] * 64 + torch.arange(64)).flatten(1).repeat_interleave(q.shape[1], 0)
-        keys = (formats.read_index(data.cache, row[:width]) for row in slots)
-        return torch.stack([logits(*row) for row in zip(q.flatten(0, 1), keys, weights, strict=True)])
-
-    def ragged_logits(q, keys, weights, starts, stops, clean):
-        values = keys[0].float() * keys[1][:, None]
-        return torch.stack([logits(row, values, weight) for row, weight in zip(q, weights, strict=True)])
-
-    def topk(scores, lengths, table, out, page_size, schedule, deterministic):
-        out.fill_(-1)
-        for row, length in enumerate(lengths.tolist()):
-            best = (topk_sign * scores[row, :length]).topk(min(length, out.shape[1])).indices
-            out[row, : len(best)] = table[row, best // page_size] * page_size + best % page_size
-
-    def attend(q, picks, read):
-        rows = [read(own[own >= 0].long()).float() for own in picks]
-        return torch.stack(
-            [(a.float() @ b.T * config.scale).softmax(1) @ b[:, :512] for a, b in zip(q, rows, strict=True)]
-        )
-
-    def decode(q, cache, table, lengths, width, schedule, softmax_scale, is_fp8_kvcache, indices, use_legacy=False):
-        assert use_legacy and q.shape[1:] == (1, 64, 576) and cache.shape[1:] == (64, 1, 656)
-        return attend(q[:, 0], indices[:, 0], lambda slots: formats.read_latent(data.cache, slots))[:, None], None
-
-    class Wrapper:
-        def __init__(self, workspace, backend):
-            self.picks = None
-
-        def plan(self, q_starts, starts, picks, *rest):
-            self.picks = picks.view(len(starts) - 1, -1)
-
-        def run(self, q_nope, q_rope, nope, rope):
-            rows = torch.cat([nope, rope], -1)[:, 0]
-            return attend(torch.cat([q_nope, q_rope], -1), self.picks, rows.__getitem__)
-
-    def flashinfer_topk(scores, table, lengths, k, dsa_graph_safe, page_size, out):
-        topk(scores, lengths, table, out, page_size, None, False)
-
-    return {
-        "deepgemm": SimpleNamespace(
-            get_num_sms=lambda: 2,
-            get_paged_mqa_logits_metadata=lambda *_: None,
-            fp8_paged_mqa_logits=paged_logits,
-            fp8_mqa_logits=ragged_logits,
-        ),
-        "sglang": SimpleNamespace(plan_topk_v2=lambda lengths: None, topk_transform_paged_v2=topk),
-        "flashmla": SimpleNamespace(
-            get_mla_metadata=lambda: (None, None),
-            flash_mla_with_kvcache=decode,
-            flash_mla_sparse_fwd=lambda q, kv, picks, sm_scale: [attend(q, picks[:, 0], kv[:, 0].__getitem__)],
-        ),
-        "flashinfer": SimpleNamespace(
-            top_k_page_table_transform=flashinfer_topk, mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=Wrapper)
-        ),
-    }
 
 
 @pytest.mark.parametrize(
@@ -152,6 +84,85 @@ def test_shared_picks_are_mostly_shared(pool):
     assert distinct(True) < 0.5 and distinct(False) > 0.75
 
 
+def test_neighbours_share_about_half_of_their_picks():
+    def shared(keys):
+        config = dataclasses.replace(WORKLOADS["3"].config, heads=1)
+        workload = dataclasses.replace(WORKLOADS["3"], config=config, contexts=(32768,), new=2, keys=keys)
+        data = WorkloadData(workload, SharedCaches(CPU, pages=512), copies=1)
+        first, second = (sample.scores.topk(2048).indices for sample in data.samples)
+        return float(torch.isin(first, second).float().mean())
+
+    assert 0.4 < shared("neighbours") < 0.65 and shared("gaussian") < 0.1
+
+
+def test_a_plateau_holds_the_cut():
+    workload = dataclasses.replace(VERIFY, contexts=(8192,), keys="plateau")
+    scores = checked(workload, SharedCaches(CPU, pages=128)).data.samples[0].scores
+    assert scores.any() and scores.topk(workload.config.topk).values[-1] == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"latent_format": "fp8_raw"},
+        {"index_format": "plain"},
+        {"dtype": torch.float16},
+        {"dtype": torch.float16, "latent_format": "plain"},
+        {"batch_invariant": True},
+    ],
+    ids=str,
+)
+def test_a_row_runs_in_the_formats_and_the_mode_that_it_names(pool, change):
+    workload = dataclasses.replace(VERIFY, **change)
+    stages = checked(workload, pool)
+    problem = stages.attn._problems(stages.plans[0], stages.data.cache)["attend"]
+    seen = {name: getattr(problem.cache, name) for name in ("latent_format", "index_format")}
+    assert (seen | {"dtype": problem.dtype, "batch_invariant": problem.batch_invariant}).items() >= change.items()
+    assert stages.outs[0].dtype == stages.data.index_q.dtype == stages.data.new_rows()[0].dtype == workload.dtype
+
+
+def test_every_row_has_one_name_and_fits_the_pool():
+    rows = {workload for group in workloads.GROUPS.values() for workload in group}
+    assert len(rows) == len(WORKLOADS) and not WORKLOADS.keys() & workloads.GROUPS.keys()
+    assert all(sum(row.pages) <= GPU_PAGES and max(row.contexts) <= 1 << 20 for row in rows)
+    hard = {row.name for row in workloads.GROUPS["hard"]}
+    assert all({name, base} <= hard for name, (base, _) in workloads.BASELINES.items())
+
+
+@pytest.mark.parametrize("workload", [POOLED, WINDOWED, BLOCKS, WITHIN], ids=lambda workload: workload.name)
+def test_newer_models_are_measured_by_stage(workload):
+    (row,) = suite.measure([workload], CPU, {"reference": "reference"}, {}, H100)
+    assert all(row["results"]["reference"]["us"][stage] > 0 for stage in ("score", "topk", "attend", "total"))
+    assert row["floor_us"] > 0
+
+
+@pytest.mark.parametrize("fault", ["part of a group", "no tail", "no window", "worst block", "outside the blocks"])
+def test_the_checks_of_newer_models_catch(pool, fault):
+    workload = {"no window": WINDOWED, "worst block": BLOCKS, "outside the blocks": WITHIN}.get(fault, POOLED)
+    stages = checked(workload, pool)
+    data, picks = stages.data, stages.picks[0][0]
+    count = int((picks >= 0).sum())
+    if fault == "part of a group":
+        picks[0] = next(row for row in range(int(data.visible[0])) if row not in picks)
+    elif fault == "no tail":
+        picks[count - 1] = -1
+    elif fault == "no window":
+        data.window_positions[:, -1] = -1
+    elif fault == "worst block":
+        stages.blocks[0][0, 0] = data.samples[0].scores[:-8].unfold(0, 8, 8).amax(1).argmin()
+    else:
+        picks[:] = data.samples[0].scores.topk(count).indices
+    with pytest.raises(compare.Mismatch, match="of token 0"):
+        stages._errors()
+
+
+def test_a_row_whose_data_cannot_be_made_does_not_end_the_run():
+    forced = dataclasses.replace(VERIFY, config=dataclasses.replace(VERIFY.config, local=4))
+    failed, measured = suite.measure([forced, VERIFY], CPU, {"reference": "reference"}, {}, None)
+    assert "must pick by scores alone" in next(report.lines(failed))
+    assert report.total_us(measured["results"]["reference"]) > 0
+
+
 def test_timing_a_layer_leaves_the_shared_cache_as_it_was(pool):
     stages = checked(VERIFY, pool)
     cache = stages.data.cache
@@ -179,46 +190,6 @@ def test_a_wrong_kernel_gets_no_time(monkeypatch):
     assert row["results"]["reference"] == {"error": "output of token 0: the error is 1, but at most 0.01 is allowed"}
     assert "serves sm_90, not cpu" in row["results"]["hopper"]["error"]
     assert all("FAILED" in line for line in report.lines(row))
-
-
-@pytest.mark.parametrize(
-    ("workload", "scorers", "attenders"),
-    [
-        (VERIFY, ["deepgemm x1", "deepgemm x2"], ["flashmla fp8"]),
-        (PREFILL, ["deepgemm"], ["flashmla bf16"]),
-        (FULL_BF16, ["deepgemm x1", "deepgemm x2"], ["flashmla bf16", "flashinfer bf16"]),
-    ],
-)
-def test_peers_are_checked_and_the_fastest_counts(pool, workload, scorers, attenders):
-    data = WorkloadData(workload, pool, copies=1 if workload.prefill else 2)
-    result = peers.Peers(data, mock_peers(data), None).measure(allowance_us=1e9)
-    assert result["failures"] == {}
-    assert [list(times) for times in result["candidates"].values()] == [scorers, ["sglang", "flashinfer"], attenders]
-    assert all(result["us"][stage] == min(times.values()) for stage, times in result["candidates"].items())
-    assert result["us"]["total"] > 1e9
-
-
-@pytest.mark.parametrize(("totals", "counted"), [((9, 5), 4), ((5, 9), 3), ((5, None), 3)])
-def test_odd_drafts_are_padded_where_the_peers_gain_by_it(pool, monkeypatch, totals, counted):
-    by_drafts = dict(zip((3, 4), totals, strict=True))
-    monkeypatch.setattr(peers.Peers, "measure", lambda self, _: {"us": {"total": by_drafts[self.data.workload.new]}})
-    result = suite._peers(WorkloadData(dataclasses.replace(VERIFY, new=3), pool, copies=1), {}, None, H100)
-    assert result == {"us": {"total": by_drafts[counted]}, "new_tokens": counted}
-
-
-def test_a_wrong_peer_is_reported_and_not_counted(pool):
-    stages = checked(VERIFY, pool)
-    result = peers.Peers(stages.data, mock_peers(stages.data, topk_sign=-1), stages.picks).measure(2.0)
-    assert result["failures"]["topk sglang"].startswith("Mismatch: picks of token 0")
-    assert result["us"]["topk"] is None and result["us"]["total"] is None and result["us"]["attend"] > 0
-
-
-def test_a_broken_peer_shows_its_error(tmp_path, monkeypatch):
-    (tmp_path / "broken_peer.py").write_text("raise OSError('libcudart.so.12: no such file')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(peers, "MODULES", {"broken": "broken_peer", "absent": "absent_peer.topk"})
-    status = {"broken": "OSError: libcudart.so.12: no such file", "absent": "not installed"}
-    assert peers.load(["broken", "absent"]) == ({}, status)
 
 
 def test_mean_speedups_need_every_workload():
@@ -268,6 +239,19 @@ def test_the_summary_compares_rows():
         "auto takes at most 1.10 times as long as a stage's fastest provider (topk of row narrow-decode)",
         "native, launches in row 2: store 1, select 3",
         "native, first plan and layer with empty compiler caches: 7.0 s",
+    ]
+
+
+def test_the_summary_names_every_loss_and_the_cost_of_each_variation():
+    def row(name, ours, theirs, **more):
+        results = {"native": {"us": {"total": ours, "attend": ours - 10}}}
+        return {"name": name, "results": results, "peers": {"us": {"total": theirs}}, "providers": {}, **more}
+
+    rows = [row("3", 50, 49), row("raw-rows", 70, 49), row("short", 100, 110, dense={"us": {"total": 25}})]
+    assert list(summary.lines({"rows": rows, "kernels": ["native"], "launches": {}, "cold": {}})) == [
+        "native, under 0.95 of the speed of the peers in 1 of 3 rows: raw-rows 0.70",
+        "native, under 0.95 of the speed of dense attention in 1 of 1 rows: short 0.25",
+        "native, raw-rows: attend takes 1.50 times row 3's",
     ]
 
 

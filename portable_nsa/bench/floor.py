@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..contract.formats import INDEX_FORMATS
 from .data import WorkloadData
 from .timing import time_us
+from .workloads import PAGE_SIZE
 
 
 class Ceilings(NamedTuple):
@@ -44,12 +44,18 @@ def floor_us(data: WorkloadData, distinct: int, limits: Ceilings) -> float | Non
     """For scores and for attention, the larger of bytes over bandwidth and operations over rate. Top-k is free."""
     if limits.gather is None or limits.bf16 is None or limits.fp8 is None:
         return None
-    config, latent = data.config, data.cache.latent
-    assert latent is not None
-    keys = sum(context for context in data.workload.contexts if context > config.topk)
-    dots = int(data.visible[data.visible > config.topk].sum()) * config.index_heads
-    score = max(keys * INDEX_FORMATS["fp8"].width(config) / limits.read, dots * 2 * config.index_dim / limits.fp8)
-    picks, row_bytes = int(data.visible.clamp(max=config.topk).sum()), latent[0, 0].nbytes
+    config, workload, latent, index = data.config, data.workload, data.cache.latent, data.cache.index
+    assert latent is not None and index is not None
+    most = config.blocks * config.block_size if workload.blocks == "within" else max(workload.contexts)
+    seen, counts = data.visible // config.ratio, (context // config.ratio for context in workload.contexts)
+    keys = sum(min(count, most) for count in counts if count > config.topk)
+    dots = int(seen[seen > config.topk].clamp(max=most).sum()) * config.index_heads
+    rate = limits.bf16 if workload.index_format == "plain" else limits.fp8
+    score = max(keys * index[0].nbytes / PAGE_SIZE / limits.read, dots * 2 * config.index_dim / rate)
+    picked = seen.clamp(max=config.topk) * config.pool + data.visible % config.pool
+    picks, row_bytes = int((picked + data.visible.clamp(max=config.window)).sum()), latent[0, 0].nbytes
+    if config.window:
+        distinct += sum(min(context, config.window + workload.new - 1) for context in workload.contexts)
     operations = picks * config.heads * 2 * (2 * config.latent_dim + config.rope_dim)
     return score + max(distinct * row_bytes / limits.read, picks * row_bytes / limits.gather, operations / limits.bf16)
 

@@ -14,10 +14,10 @@ from .workloads import K, Workload
 FORMAT, VERSION = "portable-nsa-bench", 1
 PICKS = (
     "Each contender attends to its own exact top-k of the same Gaussian index queries and keys, on pages scattered "
-    "over one shared cache. Tokens pick independently, except in the row shared-picks."
+    "over one shared cache. Tokens pick independently, except in the rows shared-picks, near-* and plateau-*."
 )
 _MEANS = {"1-7": ["1", "2", "3", "4", "5", "6", "7"], "8-10": ["8", "9", "10"]}
-_LABELS = "{:<15}{:<24}{:<10}"
+_LABELS = "{:<19}{:<26}{:<10}"
 _COLUMNS = _LABELS + " {:>7} {:>7} {:>7} {:>8} {:>8}  {}"
 HEADER = _COLUMNS.format("row", "workload", "", "score", "top-k", "attend", "total us", "speed-up", "")
 
@@ -36,6 +36,10 @@ def describe(workload: Workload) -> Row:
         "context": [min(workload.contexts), max(workload.contexts)],
         "capacity": workload.capacity or max(workload.contexts),
         "latent_format": workload.latent_format,
+        "index_format": workload.index_format,
+        "dtype": str(workload.dtype).removeprefix("torch."),
+        "batch_invariant": workload.batch_invariant,
+        "keys": workload.keys,
     }
 
 
@@ -46,8 +50,9 @@ def failure(error: Exception) -> Row:
 
 
 def label(row: Row) -> str:
-    context = "-".join(f"{size / K:g}K" for size in dict.fromkeys(row["context"]))
-    cache = "bf16" if row["latent_format"] == "plain" else row["latent_format"]
+    context = "-".join(str(size) if size % K else f"{size // K}K" for size in dict.fromkeys(row["context"]))
+    plain = "fp16" if row.get("dtype") == "float16" else "bf16"
+    cache = plain if row["latent_format"] == "plain" else row["latent_format"]
     return f"{row['requests']}x{row['new_tokens']} {context} {cache} h{row['heads']}"
 
 
@@ -55,8 +60,9 @@ def total_us(result: Row | None) -> float | None:
     return result["us"]["total"] if result and "us" in result else None
 
 
-def speedup(row: Row, kernels: str) -> float | None:
-    ours, theirs = total_us(row["results"].get(kernels)), total_us(row["peers"])
+def speedup(row: Row, kernels: str, over: str = "peers") -> float | None:
+    """`over` may also be "dense", which only rows of short prompts have."""
+    ours, theirs = total_us(row["results"].get(kernels)), total_us(row.get(over))
     return theirs / ours if ours and theirs else None
 
 
@@ -74,13 +80,13 @@ def over_fastest(stage: Row) -> float | None:
 
 
 def lines(row: Row) -> Iterator[str]:
-    """A line for each choice of kernels, the peers and the floor, then one for each stage's providers."""
+    """A line for each choice of kernels, the peers, dense attention, the floor, and each stage's providers."""
     head = [row["name"], label(row)]
-    for name, result in [*row["results"].items(), *([("peers", row["peers"])] if row["peers"] else [])]:
+    for name, result in [*row["results"].items(), *((name, row[name]) for name in ("peers", "dense") if row.get(name))]:
         if "error" in result:
             yield _COLUMNS.format(*head, name, *[""] * 5, "").rstrip() + f" FAILED: {result['error']}"
         else:
-            times = (_number(result["us"][stage], ".1f") for stage in ("score", "topk", "attend", "total"))
+            times = (_number(result["us"].get(stage), ".1f") for stage in ("score", "topk", "attend", "total"))
             yield _COLUMNS.format(*head, name, *times, _number(speedup(row, name), ".2f"), _notes(result))
         head = ["", ""]
     if row["floor_us"] is not None:
@@ -121,8 +127,10 @@ def _notes(result: Row) -> str:
         notes.append(
             f"eager layer {result['eager_host_us']:.0f} us on the host ({result['lone_host_us']:.0f} alone{first})"
         )
-    if "allowance" in result["us"]:
+    if result["us"].get("allowance"):
         notes.append(f"allowance {result['us']['allowance']:.1f} us")
+    if result.get("own_formats"):
+        notes.append("in their own formats, and not batch invariant")
     return "; ".join([*notes, *(f"{name} failed: {why}" for name, why in result.get("failures", {}).items())])
 
 

@@ -23,6 +23,7 @@ class Stages:
 
     def __init__(self, data: WorkloadData, kernels: dispatch.Choice = "auto", **options: Any) -> None:
         self.data = data
+        options = data.workload.changed("batch_invariant") | options
         self.attn = SparseAttention(data.config, device=data.device, kernels=kernels, **options)
         self.plans = [self.attn.plan(batch) for batch in data.batches]
         problems = self.attn._problems(self.plans[0], data.cache)
@@ -30,15 +31,24 @@ class Stages:
         self.providers = {stage: name for stage, (name, _) in chosen.items()}
         self.kernels = {stage: kernel for stage, (_, kernel) in chosen.items()}
         tokens, config = data.workload.tokens, data.config
-        self.picks = [data.visible.new_full((tokens, config.topk), -2) for _ in self.plans]
+        self.picks = [data.visible.new_full((tokens, config.max_picks), -2) for _ in self.plans]
+        self.blocks = [data.visible.new_full((tokens, config.blocks), -2) for _ in self.plans]
+        # Top-k alone neither expands picks nor heeds blocks, so it must not write those that `attend` reads.
+        self._scored = [each.new_empty(tokens, config.topk) if config._extensions() else each for each in self.picks]
         self.outs = [data.q.new_full((tokens, config.heads, config.latent_dim), torch.nan) for _ in self.plans]
 
     def select(self, copy: int) -> None:
         data = self.data
-        self.attn.select(self.plans[copy], data.cache, data.index_q, data.weights, out=self.picks[copy])
+        blocks: dict[str, Any] = {"within": data.within}
+        if data.workload.blocks == "blocks_out":
+            blocks["blocks_out"] = self.blocks[copy]
+        self.attn.select(self.plans[copy], data.cache, data.index_q, data.weights, out=self.picks[copy], **blocks)
 
     def attend(self, copy: int) -> None:
-        self.attn.attend(self.plans[copy], self.data.cache, self.data.q, self.picks[copy], out=self.outs[copy])
+        data = self.data
+        self.attn.attend(
+            self.plans[copy], data.cache, data.q, self.picks[copy], window=data.window, out=self.outs[copy]
+        )
 
     def total(self, copy: int) -> None:
         self.select(copy)
@@ -73,20 +83,23 @@ class Stages:
         times = {stage: time_us(self.calls(stage), self.data.device) for stage in (*STAGES, "total")}
         result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
         result["scratch_bytes"] = self._scratch_bytes()
-        on_gpu = self.data.device.type == "cuda"
-        result["eager_host_us"] = self._eager_host_us(_LAYERS_IN_A_ROW) if on_gpu else None
-        result["lone_host_us"] = self._eager_host_us(1) if on_gpu else None
-        result["first_host_us"] = self._eager_host_us(1, first=True) if on_gpu else None
+        one_call = self.data.device.type == "cuda" and not self.data.config._extensions()  # others also pool
+        result["eager_host_us"] = self._eager_host_us(_LAYERS_IN_A_ROW) if one_call else None
+        result["lone_host_us"] = self._eager_host_us(1) if one_call else None
+        result["first_host_us"] = self._eager_host_us(1, first=True) if one_call else None
         return result
 
     def _errors(self) -> dict[str, float]:
         for plan in self.plans:
             plan.check()
+        if self.data.workload.blocks == "blocks_out":
+            self.data.check_blocks(self.blocks)
         return {"select": self.data.check_picks(self.picks), "attend": self.data.check_outputs(self.picks, self.outs)}
 
     def _score_call(self, copy: int) -> ScoreCall:
-        data, tokens, out = self.data, self.plans[copy]._tokens, self.picks[copy]
-        return ScoreCall(tokens=tokens, cache=data.cache, index_q=data.index_q, weights=data.weights, out=out)
+        data, plan, out = self.data, self.plans[copy], self._scored[copy]
+        tokens = plan._derived.keys.scored if plan._derived and plan._derived.keys else plan._tokens
+        return ScoreCall(tokens=tokens, cache=data.keys, index_q=data.index_q, weights=data.weights, out=out)
 
     def _scratch_bytes(self) -> int | None:
         """All that `select` allocates at its peak: the scores, and the quantised queries."""

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .report import Row, mean_speedups, over_fastest, total_us
-from .workloads import GROUPS
+from .report import Row, mean_speedups, over_fastest, speedup, total_us
+from .workloads import BASELINES, GROUPS
+
+_SLOWER = 0.95  # ratios nearer to 1 are within the spread of runs
 
 
 def lines(results: dict[str, Any]) -> Iterator[str]:
@@ -13,6 +15,7 @@ def lines(results: dict[str, Any]) -> Iterator[str]:
         measured = {row["name"]: row for row in rows if total_us(row["results"].get(kernels))}
         for span, mean in mean_speedups(rows, kernels).items():
             yield f"{kernels}, workloads {span}: {mean:.2f} times as fast as the peers (geometric mean)"
+        yield from (f"{kernels}, {line}" for line in (*_losses(rows, kernels), *_changes(measured, kernels)))
         for kind in ("decode", "verify", "prefill"):
             if (wide := measured.get(f"wide-{kind}")) and (narrow := measured.get(f"narrow-{kind}")):
                 ratio = _ratio(wide, narrow, kernels)
@@ -30,8 +33,23 @@ def lines(results: dict[str, Any]) -> Iterator[str]:
         yield f"{kernels}, first plan and layer with empty compiler caches: {outcome}"
 
 
-def _ratio(row: Row, base: Row, kernels: str) -> float:
-    return float(row["results"][kernels]["us"]["total"] / base["results"][kernels]["us"]["total"])
+def _ratio(row: Row, base: Row, kernels: str, stage: str = "total") -> float:
+    return float(row["results"][kernels]["us"][stage] / base["results"][kernels]["us"][stage])
+
+
+def _losses(rows: list[Row], kernels: str) -> Iterator[str]:
+    for over, name in (("peers", "the peers"), ("dense", "dense attention")):
+        ratios = sorted((ratio, row["name"]) for row in rows if (ratio := speedup(row, kernels, over)))
+        if ratios:
+            lost = [f"{row} {ratio:.2f}" for ratio, row in ratios if ratio < _SLOWER]
+            count = f"under {_SLOWER} of the speed of {name} in {len(lost)} of {len(ratios)} rows"
+            yield f"{count}: {', '.join(lost)}" if lost else count
+
+
+def _changes(rows: dict[str, Row], kernels: str) -> Iterator[str]:
+    for name, (base, stage) in BASELINES.items():
+        if name in rows and base in rows:
+            yield f"{name}: {stage} takes {_ratio(rows[name], rows[base], kernels, stage):.2f} times row {base}'s"
 
 
 def _growth(rows: dict[str, Row], kernels: str) -> Iterator[str]:
