@@ -147,7 +147,7 @@ def deliver(
     A token without picks is known by its count, or by an infinite `lse` [tokens, heads], which is without the sink.
     """
     out = call.out[which.start : None if which.stop == call.limit else which.stop]
-    _deliver[(len(out), blocks(out.shape[1], _HEADS.value))](
+    _deliver[(len(out) * blocks(out.shape[1], _HEADS.value),)](
         *(results, *results.shape[:2], lse, *((0, 0) if lse is None else lse.stride()[:2]), counts),
         *(out, *out.stride()[:2], out.shape[1], None if call.lse is None else call.lse[which.start :], call.sink),
         IN_PLACE=results.data_ptr() == out.data_ptr() and call.sink is None,
@@ -247,8 +247,9 @@ def _deliver(
     sink: tl.tensor,
     IN_PLACE: tl.constexpr,
 ) -> None:
-    """A program takes _HEADS of one token."""
-    token, head = tl.program_id(0).to(tl.int64), (tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)).to(tl.int64)
+    """A program takes _HEADS of one token. They go from the last, whose results are still in L2."""
+    program, shares = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(heads, _HEADS)
+    token, head = (program // shares).to(tl.int64), (program % shares * _HEADS + tl.arange(0, _HEADS)).to(tl.int64)
     real, column = head < heads, tl.arange(0, _NOPE)
     computed, target = real & (token < count), out + token * out_token + head[:, None] * out_head + column
     if not IN_PLACE:

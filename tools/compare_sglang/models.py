@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 VOCABULARY = 4096
+# The largest weights recur every few layers, too seldom to stay in L2. Each is multiplied by one that does not, so the
+# layers' outputs stay independent.
+_SHARED, _PERIOD = ("o_proj.weight", "q_b_proj.weight", "gate_up_proj.weight"), 4
 
 _COMMON = {
     "dtype": "bfloat16",
@@ -76,6 +79,15 @@ def write_config(folder: Path, name: str, layers: int) -> None:
     depth = {"num_hidden_layers": layers, "first_k_dense_replace": layers}
     config = _COMMON | model | depth | {"num_key_value_heads": model["num_attention_heads"]}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def share_weights(layer: torch.nn.Module, number: int, earlier: dict[int, torch.nn.Module]) -> None:
+    """Gives a new layer the memory of an earlier one's largest weights, so that several deep engines fit on one card."""
+    if number:  # the first layer has a gain of its own
+        source = earlier.setdefault(number % _PERIOD, layer)
+        for name, weight in layer.named_parameters():
+            if name.endswith(_SHARED):
+                weight.data = source.get_parameter(name).data
 
 
 def draw_weights(model: torch.nn.Module, *_: object, **__: object) -> None:

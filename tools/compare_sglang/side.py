@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .models import VOCABULARY, draw_weights
+from .models import VOCABULARY, draw_weights, share_weights
 
 K = 1024
 # Requests, and the tokens of each.
@@ -97,7 +97,15 @@ def _prompts(requests: int, tokens: int, seed: object) -> list[list[int]]:
 def _scheduler(*args: Any, **kwargs: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
+    from sglang.srt.models.deepseek_v2 import DeepseekV2DecoderLayer
 
+    build, earlier = DeepseekV2DecoderLayer.__init__, dict[int, Any]()
+
+    def build_shared(layer: Any, *args: Any, **kwargs: Any) -> None:
+        build(layer, *args, **kwargs)
+        share_weights(layer, layer.layer_id, earlier)
+
+    DeepseekV2DecoderLayer.__init__ = build_shared
     loader.initialize_dummy_weights = draw_weights
     run_scheduler_process(*args, **kwargs)
 
