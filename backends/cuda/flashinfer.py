@@ -20,7 +20,7 @@ from ...kernels.launch import padded
 from ...ops import AttendCall, Kernel, Kernels, Problem
 from ..shared import attend as shared
 from ..shared import paged_scores, topk, vendor
-from . import toolkit
+from . import toolkit, trtllm
 
 _SHARED_BYTES = 144 << 10  # of its top-k: two lists of 16K candidates, the picks and the histograms
 _LOWER_POSITION = 1  # its tie_break
@@ -30,7 +30,6 @@ _ATTENTION_CARDS = ("sm_120", "sm_121")
 _ROW_PAGE, _PICKS = 64, 2048  # all that both its decode and its prefill kernel are compiled for
 _DECODE_TOKENS, _SPLIT_PICKS = 64, 64  # up to that many tokens, it keeps partial outputs for each such share of picks
 _MOST_TOKENS = 4096  # in one call, which may copy their queries and outputs
-_QK_NOPE_DIM = 128  # a required argument that this path ignores
 
 
 def load(target: Target) -> Kernels:
@@ -137,22 +136,11 @@ def _attend(decode: Callable[..., Any], call: AttendCall) -> None:
     pages, heads = shared.rows(call), padded(call.out.shape[1], 8)
     partial_outputs = min(call.limit, _DECODE_TOKENS) * heads * (_PICKS // _SPLIT_PICKS)
     workspace = call.picks.new_empty(partial_outputs * (2 * shared.NOPE + 4), dtype=torch.uint8)
+    options = {
+        "kv_cache": pages.view(-1, _ROW_PAGE, pages.shape[2]),
+        "workspace_buffer": workspace,
+        "backend": "sparse",
+        "kv_scale_format": "pow2_fp32" if call.cache.power_of_two_scales else "arbitrary_fp32",
+    }
     for which in vendor.chunks(call.limit, _MOST_TOKENS):
-        staged, out = shared.stage(call, which, heads, _PICKS, compact=True), shared.destination(call, which, heads)
-        decode(
-            query=staged.q.unsqueeze(1),
-            kv_cache=pages.view(-1, _ROW_PAGE, pages.shape[2]),
-            workspace_buffer=workspace,
-            qk_nope_head_dim=_QK_NOPE_DIM,
-            kv_lora_rank=shared.NOPE,
-            qk_rope_head_dim=shared.ROPE,
-            block_tables=staged.rows.unsqueeze(1),
-            seq_lens=staged.lengths,
-            max_seq_len=_PICKS,
-            sparse_mla_top_k=_PICKS,
-            out=out.unsqueeze(1),
-            bmm1_scale=call.scale,
-            backend="sparse",
-            kv_scale_format="pow2_fp32" if call.cache.power_of_two_scales else "arbitrary_fp32",
-        )
-        shared.deliver(call, which, out, counts=staged.counts)
+        trtllm.decode_staged(decode, call, which, shared.stage(call, which, heads, _PICKS, compact=True), **options)

@@ -50,21 +50,26 @@ def attend(decode: Callable[..., Any], units: int, call: AttendCall) -> None:
     for which in vendor.chunks(call.limit, _MOST_TOKENS):
         semaphores = call.picks.new_empty(blocks(max((which.stop - which.start) * heads, units), 8) * 8)
         staged = shared.stage(call, which, heads, width, dtype=pages.dtype, compact=True, zeroed=semaphores)
-        out = shared.destination(call, which, heads)
-        decode(
-            query=staged.q.unsqueeze(1),
-            kv_cache=pages,
-            workspace_buffer=workspace,
-            qk_nope_head_dim=_QK_NOPE_DIM,
-            kv_lora_rank=shared.NOPE,
-            qk_rope_head_dim=shared.ROPE,
-            block_tables=staged.rows.unsqueeze(1),
-            seq_lens=staged.lengths,
-            max_seq_len=width,
-            sparse_mla_top_k=width,
-            out=out.unsqueeze(1),
-            bmm1_scale=call.scale,
-            backend="trtllm-gen",
-            multi_ctas_kv_counter_buffer=semaphores.view(torch.uint8),
-        )
-        shared.deliver(call, which, out, counts=staged.counts)
+        options = {"backend": "trtllm-gen", "multi_ctas_kv_counter_buffer": semaphores.view(torch.uint8)}
+        decode_staged(decode, call, which, staged, kv_cache=pages, workspace_buffer=workspace, **options)
+
+
+def decode_staged(
+    decode: Callable[..., Any], call: AttendCall, which: slice, staged: shared.Staged, **options: Any
+) -> None:
+    """Calls `trtllm_batch_decode_with_kv_cache_mla`, which FlashInfer's own sm_120 kernel is behind too."""
+    out, width = shared.destination(call, which, staged.q.shape[1]), staged.rows.shape[1]
+    decode(
+        query=staged.q.unsqueeze(1),
+        qk_nope_head_dim=_QK_NOPE_DIM,
+        kv_lora_rank=shared.NOPE,
+        qk_rope_head_dim=shared.ROPE,
+        block_tables=staged.rows.unsqueeze(1),
+        seq_lens=staged.lengths,
+        max_seq_len=width,
+        sparse_mla_top_k=width,
+        out=out.unsqueeze(1),
+        bmm1_scale=call.scale,
+        **options,
+    )
+    shared.deliver(call, which, out, counts=staged.counts)
