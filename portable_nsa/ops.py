@@ -110,6 +110,16 @@ class ScoreCall:
         return TopkCall(tokens=self.tokens, cache_slots=self.cache.num_slots, **fields)
 
 
+class Window(NamedTuple):
+    """Each token's last `size` positions in a second cache, whose layout differs at most in its even page size."""
+
+    size: int
+    tokens: Tokens  # with a table of the same dtype
+    cache: Cache
+    step: Tokens  # a token whose slot here is past `step_slots` raises `Fault.SLOT`, as in JoinCall
+    step_slots: int
+
+
 @dataclasses.dataclass(kw_only=True, slots=True)
 class AttendCall:
     """Attends each live token below `limit` to the picks that it sees. Other rows get 0, and an lse of -inf."""
@@ -125,6 +135,7 @@ class AttendCall:
     out: Tensor  # [rows, heads, latent_dim], aligned like the inputs
     lse: Tensor | None  # fp32 [rows, heads], contiguous
     batch_invariant: bool
+    window: Window | None = None  # joins the same softmax. A kernel that does not say it `reads` this gets two calls
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -317,6 +328,9 @@ class Kernel:
     index_formats: tuple[str, ...] = ("plain", "fp8", "fp8_preshuffled")
     extensions: Extensions | None = None  # plan
 
+    def reads(self, field: str) -> bool:
+        return field in getattr(getattr(self.run, "func", self.run), "reads", ())  # through functools.partial too
+
     def refusals(self, operation: str, problem: Problem) -> list[str]:
         """Why it cannot serve: a format that it does not list, a field that it would ignore, or its objections."""
         if problem.config and (rules := problem.config._extensions()) and not self.extensions:
@@ -328,8 +342,7 @@ class Kernel:
         ):
             if stored and operation in operations and stored not in listed:
                 found.append(f"takes {' or '.join(map(repr, listed))} {what}, not '{stored}'")
-        honoured = getattr(getattr(self.run, "func", self.run), "reads", ())  # through functools.partial too
-        found += [f"does not read {field}" for field in problem.optional if field not in honoured]
+        found += [f"does not read {field}" for field in problem.optional if not self.reads(field)]
         return found or self.objections(problem)
 
 

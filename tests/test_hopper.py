@@ -101,7 +101,7 @@ def attention_kernels():
     config, programs = WORKLOADS["1"].config, set()
     batch = nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0])
     limits = nsa.SparseAttention(config, device="cpu").plan(batch)._tokens.limits
-    attend = provider.load(H100)["attend"].run.__self__
+    attend = provider.load(H100)["attend"].objections.__self__
     with launches():
         for latent_format in ("fp8", "plain"):
             layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format).layout
@@ -186,14 +186,26 @@ def test_few_rows_of_a_large_plan_launch_few_passes():
     assert [program.name for program in programs] == ["score", "topk"]
 
 
-@pytest.mark.parametrize(("tp", "chosen"), [(2, "hopper"), (1, "cuda")])
-def test_raw_rows_are_served_up_to_32_heads(tp, chosen):
-    config = nsa.Config.preset("glm-5", tp)
-    with launches():
-        attn = nsa.SparseAttention(config, device="cpu", kernels={"plan": "reference"})
-        plan = attn.plan(nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0]))
-        explained = attn.explain(plan, nsa.Cache.allocate(config, 1, device="cpu", latent_format="fp8_raw"))
-    assert "store: hopper" in explained and f"attend: {chosen}" in explained
+@pytest.mark.parametrize(("requests", "new", "kernels"), [(24, 1, 1), (66, 1, 1), (1, 1024, 2)])
+def test_raw_rows_of_many_heads_compile_without_spills(requests, new, kernels):
+    programs = launched(WORKLOADS["9"].config, requests, new, 2048, latent_format="fp8_raw")
+    attending = [program for program in programs if program.name in ("widen", "attend_many_heads")]
+    assert len(attending) == kernels and attending[0].constants["RAW"]
+    assert not any(map(spills, attending))
+
+
+@pytest.mark.parametrize(("tp", "requests"), [(8, 4), (4, 140), (1, 24), (1, 140)])
+def test_a_window_joins_the_picks_in_one_kernel_without_spills(tp, requests):
+    config = nsa.Config.preset("deepseek-v4", tp)
+    with launches() as programs:
+        attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS)
+        plan = attn.plan(nsa.Batch.decode(torch.zeros(requests, 1, dtype=torch.int32), [9] * requests, page_size=256))
+        rows, window = (nsa.Cache.allocate(each, 1, page_size=256, device="cpu") for each in (config, config.sliding))
+        q = torch.empty(requests, config.heads, 512, dtype=torch.bfloat16)
+        attn.attend(plan, rows, q, torch.zeros(requests, config.topk, dtype=torch.int32), window=window)
+    (program,) = programs
+    assert program.constants["WINDOW"] == 128
+    assert not spills(program) and not re.search(REMARKS, report(program))
 
 
 def test_trees_over_a_slot_table_compile():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import ops
 from ..cache import Cache
 from ..config import Config
 from ..contract.tokens import Tokens
@@ -205,6 +206,10 @@ class Attend:
         if sink is not None:
             sink = arguments.tensor("sink", sink, (step.config.heads,), (torch.float32,), setting.device).contiguous()
         other, self._kernels = self._window.call, step.kernels
+        if self._main.kernel is self._window.kernel and self._main.kernel.reads("window") and _are_alike(main, other):
+            main.window = ops.Window(step.config.window, other.tokens, cache, step.layer.tokens, step.cache.num_slots)
+            main.sink, main.lse, main.limit = sink, main.lse if lse else None, min(main.limit, other.limit)
+            return
         assert other.lse is not None
         self._main.out, self._out = None, out  # the join comes before the result is delivered
         parts = {"out": main.out, "out_lse": main.lse, "other": other.out, "other_lse": other.lse}
@@ -276,6 +281,18 @@ def _window_view(setting: Setting, plan: Plan, cache: Cache) -> View:
     if cache.config.ratio != 1:
         raise InputError("window: expected a cache with a row for each token, as one made for config.sliding has")
     return View(Layer(setting._replace(config=setting.config.sliding), plan, cache, any_plan=True), cache)
+
+
+def _are_alike(main: ops.AttendCall, window: ops.AttendCall) -> bool:
+    """Whether the window is as `ops.Window` promises, beside picks that are not empty."""
+    layouts = [(call.cache.layout.latent_format, call.cache.layout.fp8) for call in (main, window)]
+    pages = window.cache.page_size, window.tokens.limits.page_size
+    return (
+        layouts[0] == layouts[1]
+        and main.tokens.table.dtype == window.tokens.table.dtype
+        and all(size % 2 == 0 for size in pages)
+        and main.picks.shape[1] > 0
+    )
 
 
 def _has_two_caches(config: Config) -> bool:

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....cache import Cache
 from ....contract.formats import Layout
 from ....contract.schedule import PlanLimits
 from ....contract.tokens import Tokens
 from ....devices.target import Target
-from ....ops import AttendCall, Problem, Relaunch, address
+from ....ops import AttendCall, Problem, Relaunch, Window, address
 from ....tables import shape
 from ....tables.shape import Shape
 from ....tables.table import Launch
@@ -31,6 +31,8 @@ PARAMS = Struct(
     u16* out; i64 out_token_stride, out_head_stride;
     const float* sink; float* lse;
     const int* starts; int* unions; i64 union_tokens, union_rows;
+    Tokens window_tokens; Tokens step_tokens;
+    const Either<FP8, u8, u16>* window_latent; i64 window_page_stride, window_row_stride, window_slots, step_slots;
     i64 heads, limit; float scale, union_worth;
     """,
     TOKENS,
@@ -74,8 +76,28 @@ def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: 
     )
 
 
-def _constants(rope_dim: int, plan: PlanLimits, cache: Layout) -> dict[str, int]:
-    return support.latent_constants(rope_dim, cache) | token_constants(plan)
+class WindowSizes(NamedTuple):
+    window: int = 0
+    window_page: int = 1
+    window_table_page: int = 1
+
+
+_NO_WINDOW = WindowSizes()
+
+
+def _constants(rope_dim: int, plan: PlanLimits, cache: Layout, window: WindowSizes = _NO_WINDOW) -> dict[str, int]:
+    return support.latent_constants(rope_dim, cache) | token_constants(plan) | constants(window)
+
+
+def _window_members(window: Window | None) -> dict[str, Any]:
+    rows = window.cache.latent_pages if window else None
+    return {
+        "window_tokens": pack_tokens(window.tokens) if window else b"",
+        "step_tokens": pack_tokens(window.step) if window else b"",
+        "window_latent": address(rows),
+        "window_slots": window.cache.num_slots if window else 0,
+        "step_slots": window.step_slots if window else 0,
+    } | strides(rows, "window_page_stride", "window_row_stride")
 
 
 class Attend:
@@ -116,10 +138,17 @@ class Attend:
                 yield from [many.kernel(arch, common, widened=True)] * is_many
 
     def _choose(
-        self, shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, device: int | None, picks: int = 2048
+        self,
+        shape: Shape,
+        rope_dim: int,
+        plan: PlanLimits,
+        cache: Layout,
+        device: int | None,
+        picks: int = 2048,
+        window: WindowSizes = _NO_WINDOW,
     ) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
-        target, launch, common = self._target, self._launches(shape), _constants(rope_dim, plan, cache)
+        target, launch, common = self._target, self._launches(shape), _constants(rope_dim, plan, cache, window)
         if self._many_heads and launch == MANY_HEADS:
             return self._many_heads.grid(target, common, shape, picks, device)
         settings = FewHeads(**launch)
@@ -131,14 +160,18 @@ class Attend:
             size = few_heads(target.arch, common, settings, True).largest_cluster(device, shape.tokens * clusters, size)
         return Grid(few_heads(target.arch, common, settings, size > 1), clusters * size, size)
 
-    def run(self, call: AttendCall) -> Relaunch:
+    def run(self, call: AttendCall) -> Relaunch | None:
         cache, nope, rope, picks, out = call.cache, call.q_nope, call.q_rope, call.picks, call.out
         device, (rows, heads, _) = cache.device.index, out.shape
         given = shape.of_attend_call(call), cache.config.rope_dim, call.tokens.limits, cache.layout
-        kernel, blocks, cluster = self.grid(*given, device, picks.shape[1])
+        window = call.window
+        sizes = (
+            WindowSizes(window.size, window.cache.page_size, window.tokens.limits.page_size) if window else _NO_WINDOW
+        )
+        kernel, blocks, cluster = self.grid(*given, device, picks.shape[1] + sizes.window, sizes)
         units, is_few = self._target.units, kernel.source is FEW_HEADS
         lists, sharing, widen = unions.Unions(), [], None
-        if (many := self._many_heads) and cluster == 1:
+        if (many := self._many_heads) and cluster == 1 and not window:
             arch, common, widens = self._target.arch, _constants(*given[1:]), widened.pays(call, units, not is_few)
             lists = unions.plan(call, units, widens) or lists
             sharing = many.sharing(arch, common, lists.tokens, widens)
@@ -153,6 +186,7 @@ class Attend:
             **strides(rope, "rope_token_stride", "rope_head_stride"),
             **strides(out, "out_token_stride", "out_head_stride"),
             **strides(picks, "picks_stride"),
+            **_window_members(window),
             width=picks.shape[1],
             cache_slots=cache.num_slots,
             heads=heads,
@@ -175,4 +209,4 @@ class Attend:
             kernel.launch(device, rows * blocks, own if is_few else params, cluster)
 
         launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
-        return Relaunch(launch)
+        return None if window else Relaunch(launch)

@@ -79,7 +79,7 @@ DEVICE void produce(const Params& p, Shared& s, int token, int team_index) {
   const Picks picks(p, token);
   const Split split(team_index);
   const int lane = threadIdx.x % 32, own = lane / TILE * split.stride + lane % TILE;
-  const int turn = 2 * split.stride, width = p.width;
+  const int turn = 2 * split.stride, width = WINDOW_PICKS + p.width;
   const int now = picks.read(split.first + own), then = picks.read(split.first + own + turn);
   int later = picks.read(split.first + own + 2 * turn);
   Picks::Found found = picks.look_up(now), next = picks.look_up(then);
@@ -277,7 +277,7 @@ DEVICE void consume(const Params& p, Shared& s, Octet (&octets)[OCTETS], int tea
   Team& team = *shared_pointer<Team>(warp_uniform(shared_address(&s.teams[team_index])));
   const Split split(team_index);
   const Addresses addresses(s, team_index, part);
-  for (int left = int(p.width) - split.first, phase = 0; left > 0; ++phase) {
+  for (int left = WINDOW_PICKS + int(p.width) - split.first, phase = 0; left > 0; ++phase) {
     UNROLL for (int stage = 0; stage < STAGES && left > 0; ++stage, left -= split.stride) {
       team.full[stage].wait(phase);
       const u32 stored = warp_uniform(team.stored[stage]);
@@ -396,6 +396,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
   pdl_wait();
   pdl_launch_dependents();
   if (!CLUSTERED && is_served(p, token)) return;
+  check_step_slot(p, token);
 
   if (team < TEAMS) {
     if constexpr (BORROWS) raise_registers<152>();

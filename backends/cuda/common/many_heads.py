@@ -48,4 +48,4 @@ class ManyHeads(NamedTuple):
 
 
 def _rows(common: dict[str, int], widened: bool) -> dict[str, int]:
-    return common | {"WIDENED": widened, "FP8": common["FP8"] and not widened}
+    return common | {"WIDENED": widened} | ({"FP8": False, "RAW": False} if widened else {})

@@ -9,6 +9,7 @@ _TILE = 64
 _LEAST_TOKENS = 3  # for each multiprocessor; fewer are quicker one by one
 # By the latent format and a group's tokens: the listed rows that take an H100 as long as one token's pick takes alone.
 _WORTH = {"fp8": {8: 0.35, 4: 0.56, 2: 1.0}, "plain": {8: 0.85, 4: 1.0, 2: 1.0}}
+_WORTH["fp8_raw"] = _WORTH["fp8"]
 _WIDENED_GAIN = 1.25  # listed rows of a widened copy are that much quicker
 
 

@@ -22,7 +22,7 @@ PARAMS = Struct(
     """,
     TOKENS,
 )
-# Rows whose widening takes an H100 well under what the copy saves one token: by itself, and among neighbours.
+# Rows whose widening takes an H100 well under what the copy saves a token of 2,048 picks: alone, and among neighbours.
 _ROWS_ALONE, _ROWS_SHARED = 96, 4
 _LEAST_HEADS = 48  # of all tokens, for each multiprocessor; with fewer, the launch costs what it saves
 _PROMPT_TOKENS = 32  # of a request, on average
@@ -31,7 +31,7 @@ _BLOCKS = 8  # for each multiprocessor
 
 
 def is_exact(cache: Layout, power_of_two_scales: bool) -> bool:
-    return cache.latent_format == "fp8" and power_of_two_scales
+    return cache.latent_format == "fp8_raw" or (cache.latent_format == "fp8" and power_of_two_scales)
 
 
 def pays(call: AttendCall, units: int, alone: bool) -> bool:
@@ -40,7 +40,7 @@ def pays(call: AttendCall, units: int, alone: bool) -> bool:
     `alone` is whether tokens that share no rows read the copy too.
     """
     tokens, heads, limits = call.limit, call.out.shape[1], call.tokens.limits
-    rows_each = _ROWS_ALONE * -(-heads // 64) if alone else _ROWS_SHARED
+    rows_each = _ROWS_ALONE * -(-heads // 64) * call.picks.shape[1] / 2048 if alone else _ROWS_SHARED
     return (
         is_exact(call.cache.layout, call.cache.power_of_two_scales)
         and not call.batch_invariant

@@ -21,7 +21,6 @@
 #include "unions.cuh"
 #include "wgmma.cuh"
 
-static_assert(!RAW, "raw rows go to attend_few_heads.cu");
 static_assert(TOKENS == 1 || !CLUSTERED, "neighbours share rows only in large batches");
 
 constexpr int THREADS = 384, TILE = 64, PANEL_BYTES = 64 * 128, PANELS = DIM / 64 + ROPE / 64;
@@ -109,8 +108,8 @@ DEVICE uint4 multiply_eight(uint4 v, u32 pair) {
 
 // The tiles up to the last pick that counts.
 DEVICE int count_tiles(Shared& s, const Picks& picks) {
-  int used = 0;
-  UNROLL_BY(6) for (int i = threadIdx.x; i < picks.width; i += THREADS)
+  int used = min(picks.width, WINDOW_PICKS);
+  UNROLL_BY(6) for (int i = WINDOW_PICKS + threadIdx.x; i < picks.width; i += THREADS)
     used = picks.mask.sees(picks.picks[i]) ? i + 1 : used;
   used = __reduce_max_sync(ALL_LANES, used);
   if (threadIdx.x % 32 == 0) s.used[threadIdx.x / 32] = used;
@@ -181,12 +180,16 @@ struct Widener {
   DEVICE void load(const u8* own, int half) {
     if (half == LEFT) {
       stored = own != ZERO_ROW;
-      scales = __ldca(reinterpret_cast<const float4*>(own + SCALES_AT));
+      scales = RAW ? float4{1, 1, 1, 1} : __ldca(reinterpret_cast<const float4*>(own + SCALES_AT));
     }
     UNROLL for (int i = 0; i < 4; ++i) {
       const uint4* from = reinterpret_cast<const uint4*>(chunk_of_row(i, own));
       UNROLL for (int part = 2 * half; part < 2 * half + 2; ++part) codes[i][part] = __ldca(from + 8 * part);
-      if (half == RIGHT && ROPE) rope[i] = __ldca(from + ROPE_AT / 16);
+      if (half == RIGHT && ROPE && !RAW) rope[i] = __ldca(from + ROPE_AT / 16);
+      if (half == RIGHT && ROPE && RAW) {
+        const uint2 eight = __ldca(reinterpret_cast<const uint2*>(from + ROPE_AT / 16) - threadIdx.x % 8);
+        rope[i] = {eight.x, eight.y};
+      }
     }
   }
 
@@ -220,7 +223,8 @@ struct Widener {
         chunk_at(s.stages[stage][2 * part], row, chunk) = widen_eight(codes[i][part].x, codes[i][part].y, power);
         chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, power);
       }
-      if (half == RIGHT && ROPE) chunk_at(s.stages[stage][ROTARY], row, chunk) = rope[i];
+      if (half == RIGHT && ROPE)
+        chunk_at(s.stages[stage][ROTARY], row, chunk) = RAW ? e4m3_to_bf16(rope[i].x, rope[i].y, 1) : rope[i];
     }
     s.full[stage][half].arrive();
   }
@@ -587,8 +591,7 @@ DEVICE void join_splits(const Params& p, Shared& s, float (&sums)[128], int toke
 // Narrows the picks to this block's share of the cluster's `tiles`, and returns the tiles in that share.
 DEVICE int take_split(Picks& picks, int tiles) {
   const int first = tiles * cluster_rank() / cluster_size(), stop = tiles * (cluster_rank() + 1) / cluster_size();
-  picks.picks += first * TILE;
-  picks.width = min(picks.width, stop * TILE) - first * TILE;
+  picks.narrow(first * TILE, stop * TILE);
   return stop - first;
 }
 
@@ -608,6 +611,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   pdl_wait();
   pdl_launch_dependents();
   if (TOKENS == 1 && !CLUSTERED && is_served(p, token)) return;
+  check_step_slot(p, token);
   Picks picks(p, token);
   const Union shared(p, token / TOKENS);
   const int length = TOKENS > 1 ? groups(p)[token / TOKENS].length : 0;

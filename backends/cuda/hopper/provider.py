@@ -6,7 +6,7 @@ Their launch settings are in tables/sm_90.json.
 import functools
 
 from ....devices.target import Target
-from ....ops import Kernel, Kernels, Problem
+from ....ops import Kernel, Kernels, reads
 from ....tables import files
 from ....tables.shape import Shape
 from ....tables.table import Launch, Launches, Table
@@ -44,14 +44,8 @@ def tuned(target: Target, launches: Launches) -> Kernels:
         "store": store.kernel(target),
         "score": Kernel(*scoring, packs=True, select=select, index_formats=support.INDEX_FORMATS),
         "topk": Kernel(picking.run, picking.objections, select=select),
-        "attend": Kernel(attention.run, attention.objections, _attends_well),
+        "attend": Kernel(reads("window")(lambda call: attention.run(call)), attention.objections),
     }
-
-
-def _attends_well(problem: Problem) -> bool:
-    """The kernel for many heads reads no raw rows."""
-    assert problem.config and problem.cache
-    return problem.cache.latent_format != "fp8_raw" or problem.config.heads <= attend.MOST_HEADS
 
 
 def candidates(target: Target, shape: Shape) -> list[Launch]:
@@ -59,5 +53,4 @@ def candidates(target: Target, shape: Shape) -> list[Launch]:
         return [{"stages": stages} for stages in (2, 4)]
     if shape.operation == "topk":
         return topk.candidates(target, shape)
-    many_heads = shape.heads > 16 and shape.format != "fp8_raw"
-    return attend.candidates(target, shape) + [attend.MANY_HEADS] * many_heads
+    return attend.candidates(target, shape) + [attend.MANY_HEADS] * (shape.heads > 16)

@@ -1,8 +1,8 @@
-// Copies a prefill's contexts end to end in bf16, which is exact for fp8 rows whose scales are powers of two.
+// Copies a prefill's contexts end to end in bf16, which is exact for fp8 rows with no scales, or powers of two.
 //
 // A warp takes one row at a time, and a lane 16 of its values. shared/runs.py lays the contexts out. A row outside the
 // cache is skipped, since attention never reads it. There are no barriers. Generated constants: those of tokens.cuh, and
-//   ROPE  rotary values in a row, 64 or 0    PAGE  slots in a cache page
+//   RAW  whether rows are all fp8, without scales    ROPE  rotary values in a row    PAGE  slots in a cache page
 #include "tokens.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, DIM = 512;
@@ -18,21 +18,6 @@ DEVICE int run_of(const Params& p, int index) {
   return low;
 }
 
-DEVICE u32 scaled_bf16(u32 f16_pair, float scale) {
-  float low, high;
-  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-      : "=f"(low), "=f"(high)
-      : "r"(f16_pair));
-  return pack_bf16(low * scale, high * scale);
-}
-
-DEVICE uint4 widen_eight(u32 low, u32 high, float scale) {
-  uint4 v;
-  widen_e4m3(low, v.x, v.y);
-  widen_e4m3(high, v.z, v.w);
-  return {scaled_bf16(v.x, scale), scaled_bf16(v.y, scale), scaled_bf16(v.z, scale), scaled_bf16(v.w, scale)};
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) widen(const __grid_constant__ Params p) {
   pdl_wait();
   pdl_launch_dependents();
@@ -45,10 +30,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) widen(const __grid_constan
     const u32 slot = u32(entry) * TABLE_PAGE + position % TABLE_PAGE;
     const u8* row = p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride;
     const uint4 codes = reinterpret_cast<const uint4*>(row)[lane];
-    const float scale = reinterpret_cast<const float*>(row + DIM)[lane / 8];
+    const float scale = RAW ? 1 : reinterpret_cast<const float*>(row + DIM)[lane / 8];
     uint4* to = reinterpret_cast<uint4*>(p.copy + i64(index) * (DIM + ROPE));
-    if (lane < ROPE / 8) to[DIM / 8 + lane] = reinterpret_cast<const uint4*>(row + DIM + 16)[lane];
-    to[2 * lane] = widen_eight(codes.x, codes.y, scale);
-    to[2 * lane + 1] = widen_eight(codes.z, codes.w, scale);
+    if (!RAW && lane < ROPE / 8) to[DIM / 8 + lane] = reinterpret_cast<const uint4*>(row + DIM + 16)[lane];
+    if (RAW && lane < ROPE / 8) {
+      const uint2 eight = reinterpret_cast<const uint2*>(row + DIM)[lane];
+      to[DIM / 8 + lane] = e4m3_to_bf16(eight.x, eight.y, 1);
+    }
+    to[2 * lane] = e4m3_to_bf16(codes.x, codes.y, scale);
+    to[2 * lane + 1] = e4m3_to_bf16(codes.z, codes.w, scale);
   }
 }

@@ -2,6 +2,8 @@
 //   FP8   whether latent values are fp8, not bf16    RAW   whether the rotary ones are too, and there are no scales
 //   ROPE  rotary values in a row, 64 or 0            PAGE  slots in a cache page
 //   WIDENED  whether `latent` is widen.cu's copy, where a token's positions start at its entry of `starts`
+//   WINDOW   the latest positions in a second cache, which come before the picks, or 0
+//   WINDOW_PAGE, WINDOW_TABLE_PAGE  that cache's PAGE and TABLE_PAGE
 #pragma once
 #include "tokens.cuh"
 
@@ -25,10 +27,30 @@ DEVICE const u8* row_of_slot(const Params& p, u32 slot) {
   return reinterpret_cast<const u8*>(p.latent + slot / PAGE * p.page_stride + slot % PAGE * p.row_stride);
 }
 
+constexpr int WINDOW_PICKS = (WINDOW + 63) / 64 * 64;  // whole tiles
+
+// Stands among the picks for a window's `index`-th row: -2 less its slot, or -1 if it is ignored.
+DEVICE int window_pick(const Params& p, int token, int index) {
+  const Tokens& own = p.window_tokens;
+  const int visible = u32(own.slots[token]) < u32(p.window_slots) ? own.visible[token] : 0;
+  const int position = max(visible - WINDOW, 0) + index;
+  if (position >= visible) return -1;
+  const Entry entry = table_row(own, token)[u32(position) / WINDOW_TABLE_PAGE];
+  const bool inside = entry >= 0 && entry < int(p.window_slots) / WINDOW_TABLE_PAGE;
+  if (!inside) raise_slot_fault(own, own.rows[token]);
+  return inside ? -2 - (int(entry) * WINDOW_TABLE_PAGE + position % WINDOW_TABLE_PAGE) : -1;
+}
+
+// A token that finishes no group stores no compressed row, so nothing else would find its slot outside that cache.
+DEVICE void check_step_slot(const Params& p, int token) {
+  if (WINDOW && threadIdx.x == 0 && token < p.limit && p.step_tokens.slots[token] >= p.step_slots)
+    raise_slot_fault(p.step_tokens, p.step_tokens.rows[token]);
+}
+
 // A pick becomes an address in three calls, so that a loop can run each load a tile ahead of its use.
 struct Picks {
   struct Found {
-    int position;  // -1 if the pick is ignored
+    int position;  // -1 if the pick is ignored, and less in a window
     Entry entry;
   };
 
@@ -36,24 +58,40 @@ struct Picks {
   const int* picks;
   const Entry* table = nullptr;
   Mask mask;
-  int width = 0, start = 0;
+  int token, width = 0, start = 0, skipped = 0;
 
-  DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride) {
+  DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride - WINDOW_PICKS), token(token) {
     if (token >= p.limit) return;
     mask = Mask(p.tokens, token, p.cache_slots);
     table = table_row(p.tokens, token);
-    width = p.width;
+    width = WINDOW_PICKS + p.width;
     if (WIDENED) start = p.starts[token];
   }
 
-  DEVICE int read(int index) const { return index < width ? picks[index] : -1; }
+  // Leaves the picks from `first` up to `stop`.
+  DEVICE void narrow(int first, int stop) {
+    picks += first;
+    width = min(width, stop) - first;
+    skipped = first;
+  }
+
+  DEVICE int read(int index) const {
+    if (index >= width) return -1;
+    if (!WINDOW) return picks[index];
+    return skipped + index < WINDOW_PICKS ? window_pick(p, token, skipped + index) : max(picks[index], -1);
+  }
 
   DEVICE Found look_up(int position) const {
-    if (!mask.sees(position)) return {-1, 0};
+    if (!mask.sees(position)) return {WINDOW ? min(position, -1) : -1, 0};
     return {position, table[u32(position) / TABLE_PAGE]};
   }
 
   DEVICE const u8* row(Found found) const {
+    if (WINDOW && found.position < -1) {
+      const u32 slot = -2 - found.position;
+      const i64 at = slot / WINDOW_PAGE * p.window_page_stride + slot % WINDOW_PAGE * p.window_row_stride;
+      return reinterpret_cast<const u8*>(p.window_latent + at);
+    }
     if (found.position < 0 || !in_cache(p.tokens, table, found.entry, p.cache_slots)) return ZERO_ROW;
     if (WIDENED) return row_of_slot(p, start + found.position);
     return row_of_slot(p, u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE);

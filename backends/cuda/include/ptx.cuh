@@ -307,6 +307,20 @@ DEVICE void widen_e4m3(u32 codes, u32& low, u32& high) {
       : "=r"(low), "=r"(high)
       : "r"(codes));
 }
+// Eight of them times `scale`, which is exact if that is a power of two.
+DEVICE uint4 e4m3_to_bf16(u32 first, u32 second, float scale) {
+  auto scaled = [&](u32 f16_pair) {
+    float low, high;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(low), "=f"(high)
+        : "r"(f16_pair));
+    return pack_bf16(low * scale, high * scale);
+  };
+  uint4 v;
+  widen_e4m3(first, v.x, v.y);
+  widen_e4m3(second, v.z, v.w);
+  return {scaled(v.x), scaled(v.y), scaled(v.z), scaled(v.w)};
+}
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 codes;
   asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"

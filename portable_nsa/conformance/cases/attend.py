@@ -86,9 +86,11 @@ for _name, _setup in {
     "fp8": Setup(values="peaked"),
     "plain": Setup(latent="plain", values="wide"),
     "free-scales": Setup(free_scales=True, rope_dim=0),
+    "raw": Setup(latent="fp8_raw"),
 }.items():
     _setup = replace(_setup, heads=72, topk=460)
     GROUP.add(f"split-{_name}-72-heads", attends, _setup, Step([573, -1, 70, 0], 3), True, True)
+GROUP.add("invariant-raw-72-heads", attends, Setup(latent="fp8_raw", heads=72, batch_invariant=True))
 GROUP.add("sink", attends, _SETUP, BRIEF, True, False)
 GROUP.add("lse", attends, _SETUP, BRIEF, False, True)
 GROUP.add("real-k", attends, Setup(topk=2048), Step([3000, 100], 1))

@@ -108,6 +108,8 @@ for _name, _model in REAL.items():
 for _name in ("glm-5.3-flash", "v4-ratio-4", "v4-ratio-128", "v4.1-blocks"):
     _whole = replace(REAL[_name], config=replace(REAL[_name].config, heads=64), latent="plain")
     GROUP.add(f"{_name}-64-heads", _prefills, _whole, 33001, 300, 1, 4, size=Size.LARGE)
+_whole = replace(REAL["v4-ratio-4"], config=replace(_V4, heads=64), window_table=True)
+GROUP.add("v4-ratio-4-64-heads-fp8", _prefills, _whole, 0, 20, 200, 2300, 24, size=Size.LARGE)
 for _name in ("longcat", "v4.1-blocks"):
     GROUP.add(f"{_name}-passes", _mixed, replace(SMALL[_name], workspace_bytes=6 << 10))
     GROUP.add(f"{_name}-slot-table", _mixed, replace(SMALL[_name], slot_table=True), size=Size.MEDIUM)

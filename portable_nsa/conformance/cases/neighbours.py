@@ -38,10 +38,12 @@ def _overlapping(subject: Subject, setup: Setup, step: Step, twist: str = "") ->
 _CHUNKS = Step([300, -1, 0, 0, 900, 5], [601, 13, 2, 203, 230, 1], spare_tokens=5)
 # So many tokens for their table that a kernel may first make a copy of the contexts.
 _PROMPTS = Step([70, -1, 0, 200], [601, 13, 403, 230], rows=[0, 2, 3, 1], spare_tokens=5)
-_MANY_HEADS = replace(_SETUP, heads=72, topk=128)
+_MANY_HEADS = replace(_SETUP, heads=72)
 for _name, _setup, _step, _twist in (
     ("prompts", _SETUP, _PROMPTS, ""),
     ("prompts-repeats", replace(_SETUP, heads=16, rope_dim=0, slot_table=True), _PROMPTS, "repeats"),
+    ("raw", replace(_SETUP, latent="fp8_raw"), _CHUNKS, ""),
+    ("prompts-raw", replace(_SETUP, latent="fp8_raw"), _PROMPTS, ""),
     ("prompts-24-heads", replace(_SETUP, heads=24), _PROMPTS, "repeats"),
     ("prompts-lost-pages", _SETUP, _PROMPTS, "lost-pages"),
     ("prompts-72-heads", replace(_MANY_HEADS, page_gap=272), _PROMPTS, "holes"),
