@@ -48,7 +48,7 @@ struct Block {
   Shared& s;
   int turn = 0;                   // two buffers, so that one barrier a call is enough
   Ring<STAGES> filling, reading;  // this warp's spans
-  int joins = 0;
+  int exchanges = 0, joins = 0;
 
   // Lane w gets the value of lane 31 of warp w % WARPS.
   DEVICE u32 of_warps(u32 value) {
@@ -182,25 +182,53 @@ struct Threshold {
   DEVICE float at(int position) const { return position < ties_stop ? nextafterf(value, NEG_INF) : value; }
 };
 
-// A position before which at least `wanted` scores equal `value`, and fewer than 4 * THREADS more; or 0 if none is.
-DEVICE int stop_of_ties(Block& block, const Row& row, float value, int wanted) {
+// Lane b gets the `own` of the cluster's block b, or 0 past the last.
+DEVICE int exchange(Block& block, int own, int blocks) {
+  const int lane = threadIdx.x % 32, turn = block.exchanges++;
+  int (&counts)[MAX_CLUSTER] = block.s.counts[turn % 2];  // another block can be one turn ahead
+  Mbarrier& landed = block.s.counts_landed[turn % 2];
+  if (threadIdx.x == 0) landed.arrive_expecting(4 * blocks);
+  if (threadIdx.x < blocks) DsmemPeer(threadIdx.x, landed).send(counts[cluster_rank()], own);
+  landed.receive(turn / 2);
+  return lane < blocks ? counts[lane] : 0;
+}
+
+DEVICE int sum_before_own_block(int theirs) {
+  return __reduce_add_sync(ALL_LANES, threadIdx.x % 32 < cluster_rank() ? theirs : 0);
+}
+
+struct Ties {
+  int stop, count;
+};
+
+// The scores from `first` on that equal `value`: at least `wanted` and fewer than 4 * THREADS more, or all to `stop`.
+DEVICE Ties first_ties(Block& block, const Row& row, int first, int stop, float value, int wanted) {
   constexpr int STRIDES = 8, STRIDE = 4 * THREADS;  // loaded at once
-  for (int first = 0; first < row.length; first += STRIDES * STRIDE) {
+  int count = 0;
+  while (first < stop && count < wanted) {
     u32 ties = 0;  // four bits for each stride
     UNROLL for (int i = 0; i < 4 * STRIDES; ++i) {
       const int position = first + i * THREADS + threadIdx.x;
-      ties |= u32(position < row.length && __ldcg(row.scores + position) == value) << i;
+      ties |= u32(position < stop && __ldcg(row.scores + position) == value) << i;
     }
-    int found = 0;
-    block.running_sum(__popc(ties), found);
-    if (found < wanted) {
-      wanted -= found;
-      continue;
-    }
-    for (found = 0; found < wanted; ties >>= 4, first += STRIDE) block.running_sum(__popc(ties & 15), found);
-    return first;
+    int with_all = count;
+    block.running_sum(__popc(ties), with_all);
+    if (with_all < wanted) count = with_all, first += STRIDES * STRIDE;
+    else for (; count < wanted; ties >>= 4, first += STRIDE) block.running_sum(__popc(ties & 15), count);
   }
-  return 0;
+  return {first, count};
+}
+
+// Where this block's share of the row's first `wanted` ties ends, or 0 in every block if the row has fewer.
+DEVICE int stop_of_ties(Block& block, const Row& row, int first, int stop, float value, int wanted, int blocks) {
+  UNROLL_BY(1) for (;; blocks = 0) {
+    const Ties own = first_ties(block, row, first, stop, value, wanted);
+    if (blocks <= 1) return blocks && own.count < wanted ? 0 : own.stop;
+    const int theirs = exchange(block, own.count, blocks), before = sum_before_own_block(theirs);
+    if (__reduce_add_sync(ALL_LANES, theirs) < wanted) return 0;
+    if (!before || before + own.count <= wanted) return own.stop;
+    wanted -= before;  // and look again, for only the rest
+  }
 }
 
 // Lists the scores from `first` to `stop` that pass. Past the capacity they are only counted.
@@ -245,19 +273,14 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, Th
 // Moves the blocks' lists behind the first one's, if they fit, and returns their length in all.
 DEVICE int join_lists(Block& block, int own, int blocks) {
   Shared& s = block.s;
-  const int lane = threadIdx.x % 32, rank = cluster_rank(), join = block.joins++;
-  int (&counts)[MAX_CLUSTER] = s.counts[join % 2];  // another block can be one join ahead
-  Mbarrier& landed = s.counts_landed[join % 2];
-  if (threadIdx.x == 0) landed.arrive_expecting(4 * blocks);
-  if (threadIdx.x < blocks) DsmemPeer(threadIdx.x, landed).send(counts[rank], own);
-  landed.receive(join / 2);
-  const int theirs = lane < blocks ? counts[lane] : 0, count = __reduce_add_sync(ALL_LANES, theirs);
+  const int rank = cluster_rank(), join = block.joins++;
+  const int theirs = exchange(block, own, blocks), count = __reduce_add_sync(ALL_LANES, theirs);
   if (rank == 0) {
     if (threadIdx.x == 0) s.lists_landed.arrive_expecting(count <= CAPACITY ? 8 * (count - own) : 0);
     s.lists_landed.receive(join);
   } else if (count <= CAPACITY) {
     const DsmemPeer first(0, s.lists_landed);
-    const int before = __reduce_add_sync(ALL_LANES, lane < rank ? theirs : 0);
+    const int before = sum_before_own_block(theirs);
     for (int i = threadIdx.x; i < own; i += THREADS) first.send(s.candidates[before + i], s.candidates[i]);
   }
   return count;
@@ -289,7 +312,7 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
       return {count, sort_key(threshold.value) + !threshold.ties_stop};
     }
     if (count < k && __syncthreads_count(sample.own == threshold.value) > PLATEAU_SAMPLES) {
-      threshold.ties_stop = stop_of_ties(block, row, threshold.value, k - count);
+      threshold.ties_stop = stop_of_ties(block, row, first, stop, threshold.value, k - count, blocks);
     }
     aim *= fminf(3.0f, __fdividef(AIM, count + 1));
   }
