@@ -45,7 +45,9 @@ def settings(target: Target) -> Settings:
     if target.arch != "gfx950":
         return tuned
     # Filling the last quarter of the card would cost a small batch a tenth more bytes, in the parts of its splits.
-    return dataclasses.replace(tuned, lane_columns=2, split_fill=0.75, score=_score_cdna4, attend=_attend_cdna4)
+    return dataclasses.replace(
+        tuned, lane_columns=2, split_fill=0.75, fp16_parts=True, score=_score_cdna4, attend=_attend_cdna4
+    )
 
 
 def _score(columns: int, key_bytes: int) -> Tiling:
@@ -73,9 +75,11 @@ def _attend(heads: int, latent_format: str) -> Tiling:
 def _attend_cdna4(heads: int, latent_format: str) -> Tiling:
     """Its LDS transposes bytes, and has room for the next step's rows."""
     tiling = _attend(heads, latent_format)._replace(head_rows=True, as_columns=True)
-    if heads >= 128 and latent_format != "fp8" and _FITS_LARGEST:  # no registers are left for scales, or the next rows
+    if heads < 128 or latent_format == "fp8" or not _FITS_LARGEST:  # 64 heads leave no registers for scales
+        return tiling._replace(stages=2)
+    if latent_format == "plain":  # or for the next rows, unless those are bytes
         return tiling._replace(heads=64, options=_MFMA_32)
-    return tiling._replace(stages=2)
+    return tiling._replace(heads=64, stages=2)
 
 
 def _objections(others: Callable[[Problem], list[str]], fields: tuple[str, ...], problem: Problem) -> list[str]:

@@ -42,7 +42,9 @@ class Tilings(NamedTuple):
         amd = target.vendor == "rocm"
         tilings = {"score": _score, "topk": _topk, "attend": _attend}[shape.operation](shape, amd)
         options = {"matrix_instr_nonkdim": 16} if self is ROCM and shape.operation != "topk" else {}
-        return [_launch(tiling) | options for tiling in tilings]
+        if self is ROCM and target.arch == "gfx950":
+            tilings += _near_cdna4(shape)
+        return [options | _launch(tiling) for tiling in tilings]
 
 
 CUDA, ROCM = Tilings("portable_nsa.backends.cuda.tuned"), Tilings("portable_nsa.backends.rocm.tuned")
@@ -106,3 +108,27 @@ def _attend(shape: Shape, amd: bool) -> list[Tiling]:
         Tiling(keys=32, warps=2, stages=2, occupancy=4, heads=heads),
         Tiling(keys=32, warps=4, stages=3, occupancy=2, heads=heads, head_rows=heads == 16),
     ]
+
+
+def _near_cdna4(shape: Shape) -> list[Tiling]:
+    """Around gfx950's own settings, which were chosen by counts that know nothing of latency."""
+    wide = {"matrix_instr_nonkdim": 32}
+    if shape.operation == "score":
+        one_wave = functools.partial(Tiling, warps=1, options=wide, heads=64)
+        return [
+            one_wave(keys=32, stages=2, occupancy=8),
+            one_wave(keys=64, stages=1, occupancy=8),
+            one_wave(keys=64, stages=2, occupancy=16),
+            one_wave(keys=128, stages=1, occupancy=4),
+        ]
+    if shape.operation != "attend":
+        return []
+    columns = functools.partial(Tiling, heads=min(padded(shape.heads, 16), 32), head_rows=True, as_columns=True)
+    found = [
+        columns(keys=32, warps=2, stages=2, occupancy=2),
+        columns(keys=64, warps=4, stages=1, occupancy=2),
+        columns(keys=64, warps=4, stages=3, occupancy=1),
+    ]
+    if shape.heads >= 64:
+        found.append(columns(keys=64, warps=4, stages=1, occupancy=1, options=wide, heads=64))
+    return found

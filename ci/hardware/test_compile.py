@@ -7,9 +7,12 @@ import pytest
 import torch
 import triton
 
+from portable_nsa.backends.rocm import tuned
+from portable_nsa.backends.shared import tilings
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
 from portable_nsa.ops import OPERATIONS
 from portable_nsa.runtime import providers, selfcheck
+from portable_nsa.tables.shape import Shape
 
 from . import steps
 from .cards import CARDS
@@ -79,6 +82,15 @@ def test_the_self_check_compiles_for_blackwell(operation):
         failures.append(selfcheck.failure(operation, stand_in, card, config, torch.device("cpu")))
 
     assert steps.compiled(card, check_it) and failures == [None]
+
+
+def test_only_gfx950_is_tuned_around_its_own_tilings(arch):
+    card, own = CARDS[arch], tuned.settings(CARDS["gfx950"])
+    provider = tilings.ROCM if card.vendor == "rocm" else tilings.CUDA
+    for operation, default in {"score": own.score(128, 128), "attend": own.attend(16, "fp8_raw")}.items():
+        kind = {"warps": default.warps, "heads": default.heads, "as_columns": default.as_columns, **default.options}
+        alike = [launch for launch in provider.candidates(card, Shape(operation, 16)) if kind.items() <= launch.items()]
+        assert len(alike) > 1 if arch == "gfx950" else not alike
 
 
 def test_only_hopper_gets_its_kernels(arch):

@@ -1,14 +1,18 @@
 """Conformance cases through the public interface, the ROCm dispatch and the compiled kernels, on the emulator."""
 
+import dataclasses
+import math
 import os
 
 import pytest
 import torch
 
 import portable_nsa as nsa
-from portable_nsa.conformance.case import Size
+from portable_nsa.conformance.case import Case, Size
 from portable_nsa.conformance.cases import CASES
 from portable_nsa.conformance.execution import execute
+from portable_nsa.conformance.scene import Scene
+from portable_nsa.conformance.spec import Setup, Step
 from portable_nsa.devices import target
 from portable_nsa.ops import OPERATIONS
 from portable_nsa.runtime import dispatch
@@ -50,6 +54,44 @@ def test_a_small_batch_is_spread_over_a_whole_card(emulated, monkeypatch, case):
         assert grids["_attend"][1] > 1 and "_merge" in grids
     else:
         assert grids["_score"][0] >= target.CPU.units
+
+
+@pytest.mark.parametrize("case", ["extreme-logits", "ignored-picks", "short-prompts", "fp16", "peaked-fp8-64-heads"])
+def test_attention_over_raw_rows(emulated, monkeypatch, case):
+    """gfx950 gives those a softmax of their own, and the cases have few of them."""
+    if target.CPU.arch != "gfx950":
+        pytest.skip("it treats raw rows as it does the others")
+    make = Scene.__init__
+
+    def raw(scene, subject, setup, *steps):
+        make(scene, subject, dataclasses.replace(setup, latent="fp8_raw"), *steps)
+
+    monkeypatch.setattr(Scene, "__init__", raw)
+    execute(CASES[f"attend/{case}"], "cpu", "rocm")
+
+
+def weights_at_both_ends_of_fp16(subject):
+    """The first pick is a row of zeros, so the others make the output. Each token's weigh 2 ** rise times as much."""
+    rises, step = torch.tensor([-22, -12, 7.8, 8.1, 9]), Step([255], 5)
+    scene = Scene(subject, Setup(index=None, latent="fp8_raw"), step)
+    q, positions = scene.stored(step).q.zero_(), torch.arange(256)
+    slots = scene.facts(step).locate(subject.tensor([0]), positions)
+    rows = scene.pool.decode_latent(scene.pool.latent_bytes(slots))
+    rows[0], rows[1:, -1] = 0, 1
+    rows[64:128, 0] = 448  # a whole part of the largest value
+    scene.pool.put_latent_bytes(slots, scene.pool.encode_latent(rows.bfloat16()))
+    q[..., -1] = rises[:, None] * math.log(2) / scene.setup.scale
+    picks = positions.int().repeat(5, 1)
+    picks[2:, 1:64] = -1  # so that the rise comes after the first step
+    scene.check_output(step, q, picks, scene.attn.attend(scene.plan(step), scene.cache, q, picks.clone()))
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+def test_weights_at_both_ends_of_fp16(emulated, monkeypatch, split):
+    if split:
+        monkeypatch.setattr(target, "CPU", CARDS[target.CPU.arch])
+    execute(Case("attend/weights", ("attend",), weights_at_both_ends_of_fp16), "cpu", "rocm")
+    assert split == any(kernel.name == "_merge" for kernel, _, _ in emulated)
 
 
 def test_auto_takes_the_rocm_kernels_and_leaves_the_other_flavour_to_the_portable_ones(emulated):

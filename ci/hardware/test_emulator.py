@@ -94,6 +94,20 @@ def test_narrowing_to_fp8_rounds_to_even_and_saturates(emulated):
     assert torch.equal(out.float(), values.clamp(-448, 448).to(out.dtype).float())
 
 
+@triton.jit
+def clamp(values, out, SIZE: tl.constexpr):
+    lanes = tl.arange(0, SIZE)
+    given = [tl.load(values + lanes)]
+    tl.store(out + lanes, tl.inline_asm_elementwise("v_med3_f32 $0, $1, -2.0, 2.0", "=v,v", given, tl.float32, True, 1))
+
+
+def test_a_median_clamps_and_takes_nan_as_the_least(emulated):
+    values, out = torch.linspace(-8, 8, 256), torch.empty(256)
+    values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    clamp[(1,)](values, out, 256)
+    assert torch.equal(out, values.nan_to_num(-2).clamp(-2, 2))
+
+
 def test_a_loop_that_never_ends_raises(emulated, monkeypatch):
     monkeypatch.setattr(machine, "MOST_BLOCKS", 500)
     with pytest.raises(emulator.Hang):

@@ -1,6 +1,7 @@
 """Our gfx950 kernels keep to their published estimates, and both sides of the comparison compute the same thing."""
 
 import dataclasses
+import itertools
 import re
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 import torch
 import triton
 
+import portable_nsa as nsa
 from portable_nsa.bench.workloads import WORKLOADS
 from portable_nsa.reference import compare
 
+from . import cards, emulator
 from .estimates import peers, tables
 from .estimates.__main__ import sglang_folder
 from .estimates.comparison import CARD, STAGES, Comparison
@@ -26,12 +29,23 @@ def published(stage, row):
     return [float(cells[column].split("/")[1]) * unit for column, unit in ((3, 1e3), (5, 1e6))]
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("row", ["2", "3"])
+@pytest.mark.parametrize(("row", "stage"), [*itertools.product("23", STAGES), ("1", "attend"), ("9", "attend")])
 def test_ours_stay_within_the_bound_of_the_published_peers(row, stage):
     ours, (cycles, moved) = Comparison(WORKLOADS[row], sample=16).ours(stage), published(stage, row)
     assert 0 < ours.cycles <= tables.BOUND * cycles
     assert 0 < ours.bytes <= tables.BOUND * moved
+
+
+def test_the_largest_tile_of_attention_is_right():
+    """No other release of Triton uses it."""
+    config = dataclasses.replace(WORKLOADS["9"].config, topk=300)
+    both = Comparison(dataclasses.replace(WORKLOADS["9"], config=config, contexts=(1200,), new=1), sample=None)
+    with cards.pretend(CARD._replace(units=1), emulator.launch):
+        attn = nsa.SparseAttention(config, device="cpu", kernels="rocm")
+        plan = attn.plan(nsa.Batch.verify(both.step.table, both.step.lengths - 1, 1))
+        (out,) = attn.attend(plan, both.step.cache, both.q, both.picks)
+    (slots,) = both.step.slots(both.picks)
+    assert compare.attention_error(both.step.cache, slots, both.q[0], out) <= compare.ATTENTION_TOLERANCE
 
 
 @pytest.mark.parametrize("new", [1, 2, 65], ids=["decode", "verify", "prefill"])

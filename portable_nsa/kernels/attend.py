@@ -4,7 +4,8 @@ A program takes HEADS heads of one token, and one split of the picks. It turns i
 rows KEYS at a time through an online softmax. With few heads, keys are the rows of both matrix products, so that no
 head is padding; with many, heads are; with AS_COLUMNS, heads are the first product's rows and dims the second's. Rows
 are handled in tiles of one scale each. fp8 values enter the products exact, as fp16. The scales go on the logits and
-the probabilities, unless they are powers of two that can be folded in.
+the probabilities, unless they are powers of two that can be folded in. Raw rows have none, and with AS_COLUMNS
+they take the cheaper softmax of `attend_lazy`.
 
 A small batch is split to fill the device (split-K), and `merge` joins the parts. In a prefill, a first launch tries
 TOKENS neighbours to a program. It serves them if each one's slots are the start of one list, as in a short prompt.
@@ -18,10 +19,10 @@ from torch import Tensor
 
 from ..contract.formats import SCALE_TILE
 from ..ops import AttendCall, Problem
+from . import attend_lazy, attend_slots, fp8
 from . import attend_operands as operands
-from . import attend_slots, fp8
 from .launch import blocks, launchable, padded, strided
-from .merge import MAX_SPLITS, finish, merge
+from .merge import FP16_PART_SCALE, MAX_SPLITS, finish, merge
 from .settings import Settings, Tiling
 from .visibility import facts_of
 
@@ -56,8 +57,9 @@ def attend(settings: Settings, call: AttendCall) -> None:
     wanted = 1 if call.batch_invariant else min(int(room), math.ceil(room * settings.split_fill))
     split = blocks(width, tiling.keys * max(1, min(wanted, MAX_SPLITS, width // _LEAST_SPLIT))) * tiling.keys
     if (splits := blocks(width, split)) > 1:
-        parts = call.out.new_empty((call.limit, heads, splits, dim), dtype=torch.float32)
-        part_sums = parts.new_empty((call.limit, heads, splits))
+        in_fp16 = settings.fp16_parts and layout.latent_format == "fp8_raw"
+        parts = call.out.new_empty((call.limit, heads, splits, dim), dtype=torch.float16 if in_fp16 else torch.float32)
+        part_sums = parts.new_empty((call.limit, heads, splits), dtype=torch.float32)
         _launch(settings, call, tiling, (call.limit * head_blocks, splits), split, parts=parts, part_sums=part_sums)
         merge(settings, call, parts, part_sums)
         return
@@ -84,7 +86,10 @@ def _launch(
 ) -> None:
     cache, layout, latent, (_, heads, dim) = call.cache, call.cache.layout, call.cache.latent_pages, call.out.shape
     assert latent is not None
-    tile, native = min(padded(dim, 16), SCALE_TILE), layout.fp8 == settings.native_fp8
+    as_columns, native = tiling.as_columns and tiling.head_rows, layout.fp8 == settings.native_fp8
+    # Once a tile has four times as many dims as heads, each of four warps takes its own, so none is widened twice.
+    tile = max(SCALE_TILE, 4 * tiling.heads) if as_columns and layout.latent_format == "fp8_raw" else SCALE_TILE
+    tile = min(padded(dim, 16), tile)
     # Shared memory is transposed 16 bits at a time, so codes on their way to a product's left side go in pairs.
     in_pairs = latent.dtype == torch.uint8 and dim % 32 == 0 and cache.placement.latent_alignment > 1
     in_pairs = in_pairs and native and settings.widen_pairs is not None and not tiling.head_rows
@@ -111,7 +116,7 @@ def _launch(
         TOKENS=together,
         HEADS=tiling.heads // together,
         KEY_AXIS=int(tiling.head_rows),
-        AS_COLUMNS=tiling.as_columns and tiling.head_rows,
+        AS_COLUMNS=as_columns,
         DIM=dim,
         TILE=tile,
         TILES=blocks(dim, tile),
@@ -176,6 +181,9 @@ def _attend(
         PDL_WAIT()
     HEAD_AXIS: tl.constexpr = 1 - KEY_AXIS
     SCALED: tl.constexpr = FORMAT == "fp8" and not FOLDED
+    LAZY: tl.constexpr = AS_COLUMNS and FORMAT == "fp8_raw"
+    # Whether the rotary part is one more tile, under the same scale as the others.
+    ROPE_TILE: tl.constexpr = ROPE_DIM > 0 and (FORMAT == "plain" or LAZY)
     head_blocks, part, splits = tl.cdiv(heads, HEADS), tl.program_id(1), tl.num_programs(1)
     group, lanes = (tl.program_id(0) // head_blocks).to(tl.int64), tl.arange(0, TOKENS * HEADS)
     head = (tl.program_id(0) % head_blocks * HEADS + lanes % HEADS).to(tl.int64)
@@ -195,12 +203,16 @@ def _attend(
         token = group
         if served is not None and tl.load(served + token, token < limit, 0) != 0:
             return
-        count = attend_slots.find(facts, picks + token * pick_stride, token, limit, width, part * split, split, found)
+        own = picks + token * pick_stride
+        count, unbroken = attend_slots.find(facts, own, token, limit, width, part * split, split, found)
 
     real = (token < limit) & (head < heads)
     starts = q_nope[0] + token * q_nope[1] + head * q_nope[2]
     AS_FP16: tl.constexpr = FORMAT != "plain" and starts.dtype.element_ty != tl.float16
     exponent, queries, sums = 0, (), ()
+    if ROPE_TILE and AS_FP16:
+        rope_query = operands.load_rope_query(q_rope, token, head, real, ROPE_DIM, KEY_AXIS)
+        exponent = operands.exponent_of(rope_query, KEY_AXIS)
     for tile in tl.static_range(TILES * AS_FP16):
         exponent = tl.maximum(
             exponent,
@@ -208,15 +220,16 @@ def _attend(
                 operands.load_query(starts, real, operands.dims_of(tile, TILE, 1), DIM, KEY_AXIS), KEY_AXIS
             ),
         )
+    if ROPE_TILE and AS_FP16:
+        rope_query = operands.to_fp16(rope_query, exponent)
     for way in tl.static_range(TILES * WAYS):
         query = operands.load_query(starts, real, operands.dims_of(way, TILE, WAYS), DIM, KEY_AXIS)
         queries += (operands.to_fp16(query, exponent) if AS_FP16 else query,)
         sums += (tl.zeros((TILE, TOKENS * HEADS) if AS_COLUMNS else query.shape, tl.float32),)
     nope_scale = scale * tl.cast(exponent << 23, tl.float32, bitcast=True) if AS_FP16 else scale
     rope_scale = scale
-    if ROPE_DIM > 0:
-        starts = q_rope[0] + token * q_rope[1] + head * q_rope[2]
-        rope_query = operands.load_query(starts, real, tl.arange(0, operands.width_of(ROPE_DIM)), ROPE_DIM, KEY_AXIS)
+    if ROPE_DIM > 0 and not (ROPE_TILE and AS_FP16):
+        rope_query = operands.load_rope_query(q_rope, token, head, real, ROPE_DIM, KEY_AXIS)
         if AS_FP16 and FORMAT == "fp8_raw":
             exponent = operands.exponent_of(rope_query, KEY_AXIS)
             rope_query, rope_scale = (
@@ -261,24 +274,34 @@ def _attend(
             dots = operands.dot(tiles[way], queries[way], dots, KEY_AXIS)
             if SCALED and way % WAYS == WAYS - 1:
                 logits, dots = logits + dots * tl.expand_dims(scales[way // WAYS], HEAD_AXIS), None
-        if FORMAT == "plain" and ROPE_DIM > 0:
-            dots = operands.dot(rope, rope_query, dots, KEY_AXIS)
+        if ROPE_TILE:
+            dots = operands.dot(operands.widen(rope, FNUZ, NATIVE), rope_query, dots, KEY_AXIS)
         if FOLDED:
             dots *= tl.expand_dims(largest * (1 / _FOLD), HEAD_AXIS)
-        rest = tl.expand_dims(tl.where(slot >= 0, tl.log2(largest) if FORMAT == "fp8" else 0.0, -_INF), HEAD_AXIS)
-        if FORMAT != "plain" and ROPE_DIM > 0:
-            rest += operands.rope_dot(operands.widen(rope, FNUZ, NATIVE), rope_query, KEY_AXIS) * rope_scale
-        logits = tl.fma(logits if SCALED else dots, nope_scale, rest)
+        if LAZY:
+            logits = dots * nope_scale
+            if TOKENS == 1 and first + KEYS > unbroken:
+                logits = tl.where(tl.load(found + place)[None, :] >= 0, logits, -_INF)
+        else:
+            rest = tl.expand_dims(tl.where(slot >= 0, tl.log2(largest) if FORMAT == "fp8" else 0.0, -_INF), HEAD_AXIS)
+            if ROPE_DIM > 0 and not ROPE_TILE:
+                rest += operands.rope_dot(operands.widen(rope, FNUZ, NATIVE), rope_query, KEY_AXIS) * rope_scale
+            logits = tl.fma(logits if SCALED else dots, nope_scale, rest)
         if TOKENS > 1:
             logits = tl.where(tl.expand_dims(place, HEAD_AXIS) < tl.expand_dims(counts, KEY_AXIS), logits, -_INF)
 
-        # So large a logit leaves no bits for the room below it, and rounding could double that.
-        peak = tl.reduce(logits, KEY_AXIS, operands.larger) if AS_COLUMNS else tl.max(logits, KEY_AXIS)
-        moved = tl.maximum(base, tl.where(tl.abs(peak) < 2.0**20, peak - operands.FP16_PEAK, peak))
-        decay, base = tl.expand_dims(tl.exp2(base - moved), KEY_AXIS), moved
-        weights = tl.exp2(logits - tl.expand_dims(base, KEY_AXIS))
-        bare = weights * tl.expand_dims(operands.inverse(largest, FOLDED), HEAD_AXIS) if FORMAT == "fp8" else weights
-        totals = totals * decay + (tl.sum(bare, 1, keep_dims=True) if KEY_AXIS and not AS_COLUMNS else bare)
+        if LAZY:
+            weights, base, totals, sums = attend_lazy.weigh(logits, base, totals, sums)
+            decay = tl.full((1, 1), 1.0, tl.float32)
+        else:
+            peak = tl.reduce(logits, KEY_AXIS, operands.larger) if AS_COLUMNS else tl.max(logits, KEY_AXIS)
+            moved = operands.raised(base, peak, operands.FP16_PEAK)
+            decay, base = tl.expand_dims(tl.exp2(base - moved), KEY_AXIS), moved
+            weights = tl.exp2(logits - tl.expand_dims(base, KEY_AXIS))
+            bare = weights
+            if FORMAT == "fp8":
+                bare *= tl.expand_dims(operands.inverse(largest, FOLDED), HEAD_AXIS)
+            totals = totals * decay + (tl.sum(bare, 1, keep_dims=True) if KEY_AXIS and not AS_COLUMNS else bare)
         updated = ()
         for way in tl.static_range(TILES * WAYS):
             scaled = bare * tl.expand_dims(scales[way // WAYS], HEAD_AXIS) if SCALED else weights
@@ -311,8 +334,10 @@ def _attend(
         entry = (token * heads + head) * splits + part
         tl.store(part_sums + entry, log_sum, written)
         starts = parts + entry * DIM
+        if parts.dtype.element_ty == tl.float16:
+            share *= FP16_PART_SCALE
     for way in tl.static_range(TILES * WAYS):
         dims = tl.expand_dims(operands.dims_of(way, TILE, WAYS), HEAD_AXIS)
-        by_head = tl.trans(sums[way]) if AS_COLUMNS else sums[way]
-        values = fp8.narrowed(by_head * tl.expand_dims(share, KEY_AXIS), starts.dtype.element_ty)
+        values = (tl.trans(sums[way]) if AS_COLUMNS else sums[way]) * tl.expand_dims(share, KEY_AXIS)
+        values = fp8.narrowed(values, out[0].dtype.element_ty) if parts is None else values.to(parts.dtype.element_ty)
         tl.store(tl.expand_dims(starts, KEY_AXIS) + dims, values, tl.expand_dims(written, KEY_AXIS) & (dims < DIM))

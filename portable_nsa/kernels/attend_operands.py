@@ -22,6 +22,13 @@ def load_query(starts: tl.tensor, real: tl.tensor, dims: tl.tensor, DIM: tl.cons
 
 
 @triton.jit
+def load_rope_query(
+    q_rope: tl.tuple, token: tl.tensor, head: tl.tensor, real: tl.tensor, DIM: tl.constexpr, AXIS: tl.constexpr
+) -> tl.tensor:
+    return load_query(q_rope[0] + token * q_rope[1] + head * q_rope[2], real, tl.arange(0, width_of(DIM)), DIM, AXIS)
+
+
+@triton.jit
 def exponent_of(query: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """For each head, the fp32 exponent of the power of two that fitting its query to fp16 takes out."""
     largest = tl.max(query.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000, AXIS, keep_dims=True)
@@ -100,6 +107,13 @@ def largest_of(scales: tl.tuple) -> tl.tensor:
 def larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """One instruction on gfx950, where a maximum that skips NaN takes three."""
     return tl.maximum(left, right, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def raised(base: tl.tensor, peak: tl.tensor, ROOM: tl.constexpr) -> tl.tensor:
+    """The softmax's base, such that the logit `peak` weighs at most 2 ** ROOM."""
+    # So large a logit leaves no bits for the room below it, and rounding could double that.
+    return tl.maximum(base, tl.where(tl.abs(peak) < 2.0**20, peak - ROOM, peak))
 
 
 @triton.jit

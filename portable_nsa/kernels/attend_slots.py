@@ -18,16 +18,17 @@ def find(
     start: tl.tensor,
     split: tl.tensor,
     found: tl.tensor,
-) -> tl.tensor:
-    """Lists the slots of a split's picks, and returns the list's length up to its last real one."""
-    count = 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """Lists a split's slots. Returns the list's length up to its last real one, and up to its first ignored one."""
+    count, gaps = 0, tl.full((_PICKS,), split, tl.int32)
     for first in range(0, tl.where(token < limit, split, 0), _PICKS):
         place = first + tl.arange(0, _PICKS)
         pick = tl.load(picks + start + place, (place < split) & (start + place < width), -1)
         slot = locate_picks(facts, token, True, pick)
         tl.store(found + place, slot, place < split)
         count = tl.maximum(count, tl.max(tl.where(slot >= 0, place + 1, 0), 0))
-    return count
+        gaps = tl.minimum(gaps, tl.where(slot >= 0, split, place))
+    return count, tl.min(gaps, 0)
 
 
 @triton.jit

@@ -12,13 +12,17 @@ from .launch import launchable, padded, strided
 from .settings import Settings
 
 MAX_SPLITS = 32
+FP16_PART_SCALE = tl.constexpr(128.0)  # a mean of fp8 values still fits fp16 after it, with the most room below
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _STEP = tl.constexpr(8)  # parts read at once
 _LN_2 = tl.constexpr(math.log(2))
 
 
 def merge(settings: Settings, call: AttendCall, parts: Tensor, part_sums: Tensor) -> None:
-    """`parts` is fp32 [limit, heads, splits, dim], each normalised, and `part_sums` their denominators' log2."""
+    """`parts` is [limit, heads, splits, dim], each normalised, and `part_sums` their denominators' log2.
+
+    Parts are fp32, or fp16 times FP16_PART_SCALE.
+    """
     rows, heads, dim = call.out.shape
     _merge[(rows * heads,)](
         parts,
@@ -80,5 +84,7 @@ def _merge(
         weights = tl.exp2(tl.load(part_sums + entry * splits + part, part < count, -float("inf")) - peak)
         sums += weights * tl.load(parts + (entry * splits + part) * DIM + dims, (part < count) & (dims < DIM), 0.0)
     share = tl.where(total == 0, 0.0, 1 / total) * finish(peak + tl.log2(total), lse, sink, token, head, heads)
+    if parts.dtype.element_ty == tl.float16:
+        share *= 1 / FP16_PART_SCALE
     values = fp8.narrowed(tl.sum(sums, 0) * share, out[0].dtype.element_ty)
     tl.store(out[0] + token * out[1] + head * out[2] + dims, values, dims < DIM)

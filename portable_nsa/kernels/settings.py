@@ -70,6 +70,7 @@ class Settings:
     pdl_wait: Any = None
     widen_pairs: Any = None  # a device function from uint16 to its first or second fp8 code, as fp16
     split_fill: float = 1.0  # attention splits no further once it has programs for this share of the device
+    fp16_parts: bool = False  # whether a split attention over raw fp8 rows halves the bytes of its parts
     plan_tokens: int = 512  # in one step of the planner
     plan_warps: int = 8
     store_tokens: int = 2  # of one program

@@ -68,6 +68,14 @@ def smaller(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.where(left == right, (as_bits(left) | as_bits(right)).view(left.dtype), np.fmin(left, right))
 
 
+def median(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+    """Beside a NaN, it is the least of the others."""
+    middle = larger(smaller(first, second), smaller(larger(first, second), third))
+    return np.where(
+        np.isnan(first) | np.isnan(second) | np.isnan(third), smaller(smaller(first, second), third), middle
+    )
+
+
 def flush(values: np.ndarray) -> np.ndarray:
     """The transcendental unit has no subnormals."""
     return np.where(abs(values) < np.finfo(F32).tiny, values * 0, values)

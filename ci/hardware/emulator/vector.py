@@ -102,7 +102,7 @@ _family("max", _ORDERED, 2, larger)
 _family("min", _ORDERED, 2, smaller)
 _family("max3", _ORDERED, 3, lambda a, b, c: larger(larger(a, b), c))
 _family("min3", _ORDERED, 3, lambda a, b, c: smaller(smaller(a, b), c))
-_family("med3", "u32 i32", 3, lambda a, b, c: larger(smaller(a, b), smaller(larger(a, b), c)))
+_family("med3", "u32 i32 f32", 3, numbers.median)
 _family("maximum3", "f32", 3, lambda a, b, c: np.maximum(np.maximum(a, b), c))
 _family("minimum3", "f32", 3, lambda a, b, c: np.minimum(np.minimum(a, b), c))
 
