@@ -48,7 +48,7 @@ def launched(config, requests, new, context, *, table_page=64, tree=False, **for
             batch = nsa.Batch.extend(table, prefixes, [new] * requests, page_size=table_page)
         attn, width = nsa.SparseAttention(config, device="cpu", kernels=KERNELS), 512 + config.rope_dim
         shapes = (config.heads, width), (width,), (config.index_heads, 128), (128,), (config.index_heads,)
-        inputs = (torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in shapes)
+        inputs = (torch.empty(requests * new, *shape, dtype=formats.get("dtype", torch.bfloat16)) for shape in shapes)
         attn(attn.plan(batch), nsa.Cache.allocate(config, 1, device="cpu", **formats), *inputs)
     in_passes = [program for program in programs if programs.count(program) > 1]
     return (
@@ -206,6 +206,13 @@ def test_a_window_joins_the_picks_in_one_kernel_without_spills(tp, requests):
     (program,) = programs
     assert program.constants["WINDOW"] == 128
     assert not spills(program) and not re.search(REMARKS, report(program))
+
+
+def test_fp16_inputs_and_plain_keys_compile_without_spills():
+    programs = launched(WORKLOADS["2"].config, 8, 4, 4096, dtype=torch.float16, index_format="plain")
+    check(programs)
+    assert all(program.constants["HALF"] for program in programs if program.name != "topk")
+    assert not any(map(spills, programs))
 
 
 def test_trees_over_a_slot_table_compile():

@@ -85,8 +85,11 @@ class WindowSizes(NamedTuple):
 _NO_WINDOW = WindowSizes()
 
 
-def _constants(rope_dim: int, plan: PlanLimits, cache: Layout, window: WindowSizes = _NO_WINDOW) -> dict[str, int]:
-    return support.latent_constants(rope_dim, cache) | token_constants(plan) | constants(window)
+def _constants(
+    shape: Shape, rope_dim: int, plan: PlanLimits, cache: Layout, window: WindowSizes = _NO_WINDOW
+) -> dict[str, int]:
+    half = {"HALF": shape.dtype == "float16"}
+    return support.latent_constants(rope_dim, cache) | token_constants(plan) | constants(window) | half
 
 
 def _window_members(window: Window | None) -> dict[str, Any]:
@@ -126,13 +129,16 @@ class Attend:
         """What other batches of this plan need, and prefills over a narrower table, so that no step compiles."""
         config, plan, cache = problem.config, problem.plan, problem.cache
         assert config and plan and cache
-        arch, common = self._target.arch, _constants(config.rope_dim, plan, cache)
+        arch, common = (
+            self._target.arch,
+            _constants(shape.of_attend(config, cache, problem.dtype, 1), config.rope_dim, plan, cache),
+        )
         if is_many:
             yield many.kernel(arch, common, clustered=True)
         tokens = unions.group_tokens(config.heads, cache.latent_format)
         if unions.is_large(plan.max_tokens, plan.max_requests, self._target.units) and (is_many or tokens > 1):
             yield from many.sharing(arch, common, tokens, widened=False)
-            if widened.is_exact(cache, problem.power_of_two_scales):
+            if widened.is_exact(cache, problem.dtype, problem.power_of_two_scales):
                 yield many.widen.variant(arch, **common)
                 yield from many.sharing(arch, common, tokens, widened=True)
                 yield from [many.kernel(arch, common, widened=True)] * is_many
@@ -148,7 +154,7 @@ class Attend:
         window: WindowSizes = _NO_WINDOW,
     ) -> Grid:
         """The grid of one token. Without a device, it assumes that clusters of any size can run."""
-        target, launch, common = self._target, self._launches(shape), _constants(rope_dim, plan, cache, window)
+        target, launch, common = self._target, self._launches(shape), _constants(shape, rope_dim, plan, cache, window)
         if self._many_heads and launch == MANY_HEADS:
             return self._many_heads.grid(target, common, shape, picks, device)
         settings = FewHeads(**launch)
@@ -172,7 +178,7 @@ class Attend:
         units, is_few = self._target.units, kernel.source is FEW_HEADS
         lists, sharing, widen = unions.Unions(), [], None
         if (many := self._many_heads) and cluster == 1 and not window:
-            arch, common, widens = self._target.arch, _constants(*given[1:]), widened.pays(call, units, not is_few)
+            arch, common, widens = self._target.arch, _constants(*given), widened.pays(call, units, not is_few)
             lists = unions.plan(call, units, widens) or lists
             sharing = many.sharing(arch, common, lists.tokens, widens)
             if widens and (sharing or not is_few):

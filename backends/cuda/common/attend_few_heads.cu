@@ -117,7 +117,7 @@ struct KeyScales {
 // 2 * (l % 4) and the next. Logit i is of key l / 4 + 8 * (i / 2) and head i % 2.
 struct Octet {
   u32 nope[FRAGMENTS][2], rope[2];
-  float nope_scale[2];
+  float nope_scale[2] = {1, 1};
   float sums[FRAGMENTS][4] = {}, base[2] = {NO_BASE, NO_BASE}, total[2] = {};
 
   DEVICE void load(const Params& p, int token, int first_head, int part) {
@@ -166,7 +166,7 @@ struct Octet {
       const float ratio = SCALED ? keys.scale[key] * inverse : 1;  // 1, unless floored
       total[0] = fmaf(w0, inverse, total[0]);
       total[1] = fmaf(w1, inverse, total[1]);
-      b[key] = movmatrix_trans(FP8 ? pack_f16(w0 * ratio, w1 * ratio) : pack_bf16(w0, w1));
+      b[key] = movmatrix_trans(pack_weights(w0 * ratio, w1 * ratio));
     }
   }
 
@@ -190,7 +190,7 @@ DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, 
     if (!FP8) ldmatrix(a, row + 32 * k);
     if (FP8 && k % 2 == 0) ldmatrix(m, row + 16 * k);
     UNROLL for (int i = 0; i < 2 && FP8; ++i) widen_e4m3(m[k % 2 * 2 + i], a[i], a[i + 2]);
-    UNROLL for (int o = 0; o < OCTETS; ++o) mma<FP8>(dots[o][k % CHAINS], a, octets[o].nope[k]);
+    UNROLL for (int o = 0; o < OCTETS; ++o) mma<F16_VALUES>(dots[o][k % CHAINS], a, octets[o].nope[k]);
   }
   if (ROPE && !RAW) ldmatrix(a, rope_row);
   if (ROPE && RAW) ldmatrix(m, rope_row);  // the second chunk goes unused
@@ -201,7 +201,13 @@ DEVICE void multiply_keys(const Octet (&octets)[OCTETS], u32 row, u32 rope_row, 
       const float dot = CHAINS == 1 ? dots[o][0][i] : dots[o][0][i] + dots[o][CHAINS - 1][i];
       logits[o][i] = FP8 ? dot * octets[o].nope_scale[i % 2] * (SCALED ? scales[i / 2] : 1) : dot;
     }
-    if (ROPE && !RAW) mma<false>(logits[o], a, octets[o].rope);
+    const u32 (&rope)[2] = octets[o].rope;
+    if constexpr (SPLIT_ROPE) {
+      mma<false>(logits[o], a, {leading_bf16(rope[0]), leading_bf16(rope[1])});
+      mma<false>(logits[o], a, {trailing_bf16(rope[0]), trailing_bf16(rope[1])});
+    } else if (ROPE && !RAW) {
+      mma<HALF>(logits[o], a, rope);
+    }
   }
 }
 
@@ -218,7 +224,7 @@ DEVICE void add_values(Octet (&octets)[OCTETS], u32 row, const u32 (&weights)[OC
       a[2] = m[1];
       a[3] = m[3];
     }
-    UNROLL for (int o = 0; o < OCTETS; ++o) mma<FP8>(octets[o].sums[k], a, weights[o]);
+    UNROLL for (int o = 0; o < OCTETS; ++o) mma<F16_VALUES>(octets[o].sums[k], a, weights[o]);
   }
 }
 
@@ -333,8 +339,8 @@ DEVICE void write_strip(const Params& p, int token, int first_head, int strip, f
   if (head >= p.heads) return;
   const float factor = normaliser(p, head, softmax.base, softmax.total);
   u16* to = p.out + token * p.out_token_stride + head * p.out_head_stride + strip % PARTS * PART;
-  reinterpret_cast<uint2*>(to)[lane] = {pack_bf16(sum.x * factor, sum.y * factor),
-                                        pack_bf16(sum.z * factor, sum.w * factor)};
+  reinterpret_cast<uint2*>(to)[lane] = {pack_output(sum.x * factor, sum.y * factor),
+                                        pack_output(sum.z * factor, sum.w * factor)};
   if (strip % PARTS == 0 && lane == 0) write_lse(p, token, head, softmax.base, softmax.total);
 }
 
@@ -402,7 +408,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
     if constexpr (BORROWS) raise_registers<152>();
     Octet octets[OCTETS];
     UNROLL for (int o = 0; o < OCTETS; ++o) octets[o].load(p, token, first_head + 8 * o, part);
-    UNROLL for (int o = 0; o < OCTETS && FP8; ++o) octets[o].convert_to_f16();
+    UNROLL for (int o = 0; o < OCTETS && FP8 && !HALF; ++o) octets[o].convert_to_f16();
     consume(p, s, octets, team, part);
     save_softmax(s, octets, team, part);
     s.all_teams.arrive();

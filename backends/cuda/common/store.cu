@@ -5,7 +5,7 @@
 // Generated constants, beside those of tokens.cuh and quantise.cuh:
 //   FP8   whether latent values are fp8, not bf16    RAW       whether the rotary ones are too, and there are no scales
 //   ROPE  rotary values in a row, 64 or 0            HADAMARD  whether index keys are rotated
-//   PAGE  slots in a cache page
+//   PAGE  slots in a cache page                   PLAIN_KEYS  whether they are stored as they come
 #include "quantise.cuh"
 #include "tokens.cuh"
 
@@ -21,20 +21,19 @@ DEVICE void store_latent(const Params& p, int token, u32 slot, bool live) {
   uint4* chunks = reinterpret_cast<uint4*>(row);
   if constexpr (RAW) {
     uint4 codes[2];
-    values.encode(codes, 1);
+    values.encode(codes);
     UNROLL for (int i = 0; i < 2 && live; ++i) chunks[2 * lane + i] = codes[i];
-    const uint2 rotary = {encode_pairs(rope.x, rope.y, 1), encode_pairs(rope.z, rope.w, 1)};
+    const uint2 rotary = {encode_pairs(rope.x, rope.y), encode_pairs(rope.z, rope.w)};
     if (live && lane < ROPE / 8) reinterpret_cast<uint2*>(row + DIM)[lane] = rotary;
   } else if constexpr (FP8) {
     uint4 codes[2];
-    const float scale = values.quantise(codes);
+    const float scale = values.quantise<false>(codes);
+    auto as_bf16 = [](u32 pair) { return pack_bf16(f16_low(pair), f16_high(pair)); };
+    if (HALF) rope = {as_bf16(rope.x), as_bf16(rope.y), as_bf16(rope.z), as_bf16(rope.w)};
     UNROLL for (int i = 0; i < 2 && live; ++i) chunks[2 * lane + i] = codes[i];
     if (live && lane % PART_LANES == 0) reinterpret_cast<float*>(row + DIM)[lane / PART_LANES] = scale;
   } else {
-    const u32* pairs = values.pairs;
-    UNROLL for (int i = 0; i < 4 && live; ++i) {
-      chunks[4 * lane + i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
-    }
+    UNROLL for (int i = 0; i < 4 && live; ++i) chunks[4 * lane + i] = values.chunk(i);
   }
   if (!RAW && live && lane < ROPE / 8) chunks[(FP8 ? DIM + 16 : 2 * DIM) / 16 + lane] = rope;
 }
@@ -43,9 +42,13 @@ DEVICE void store_key(const Params& p, int token, u32 slot, bool live) {
   const int lane = threadIdx.x % PART_LANES;
   Quarter values;
   if (live) values.load(p.keys + token * p.key_stride);
-  if (HADAMARD) values.rotate();
+  if constexpr (PLAIN_KEYS) {
+    u16* key = reinterpret_cast<u16*>(p.index) + slot / PAGE * p.index_page_stride + slot % PAGE * p.index_row_stride;
+    UNROLL for (int i = 0; i < 4 && live; ++i) reinterpret_cast<uint4*>(key)[4 * lane + i] = values.chunk(i);
+    return;
+  }
   uint4 codes[2];
-  const float scale = values.quantise(codes);
+  const float scale = values.quantise<HADAMARD>(codes);
   if (!live) return;
   u8* page = p.index + slot / PAGE * p.index_page_stride;
   UNROLL for (int i = 0; i < 2; ++i)

@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from ....cache import Cache
 from ....contract.formats import Layout
 from ....contract.tokens import Tokens
@@ -21,7 +23,7 @@ _PARAMS = Struct(
     const u16* nope; i64 nope_stride;
     const u16* rope; i64 rope_stride;
     const u16* keys; i64 key_stride;
-    u8* index; i64 index_page_stride;
+    u8* index; i64 index_page_stride, index_row_stride;
     """,
     TOKENS,
 )
@@ -29,7 +31,7 @@ STORE = Source(__package__, "store", (TOKENS, _PARAMS))
 
 
 def kernel(target: Target) -> Kernel:
-    return Kernel(functools.partial(run, target), objections, index_formats=support.INDEX_FORMATS)
+    return Kernel(functools.partial(run, target), objections)
 
 
 def objections(problem: Problem) -> list[str]:
@@ -38,25 +40,31 @@ def objections(problem: Problem) -> list[str]:
     reasons = support.inputs(problem)
     reasons += support.latent_rows(problem) if cache.latent_format else []
     reasons += support.index_keys(problem) if cache.index_format else []
-    return list(dict.fromkeys(reasons)) or build_failures(_program(problem.target.arch, config.rope_dim, cache))
+    return list(dict.fromkeys(reasons)) or build_failures(
+        _program(problem.target.arch, config.rope_dim, cache, problem.dtype)
+    )
 
 
-def _program(arch: str, rope_dim: int, cache: Layout) -> Program:
+def _program(arch: str, rope_dim: int, cache: Layout, dtype: torch.dtype | None) -> Program:
     return STORE.variant(
-        arch, **support.latent_constants(rope_dim, cache) | support.index_constants(cache), **token_constants()
+        arch,
+        **support.latent_constants(rope_dim, cache) | support.index_constants(cache),
+        **token_constants(),
+        HALF=dtype == torch.float16,
     )
 
 
 def run(target: Target, call: StoreCall) -> Relaunch:
     cache, blocks = call.cache, -(-call.limit // _TOKENS_PER_BLOCK)
-    program, device = _program(target.arch, cache.config.rope_dim, cache.layout), cache.device.index
+    dtype = next(rows.dtype for rows in (call.nope, call.index_k) if rows is not None)
+    program, device = _program(target.arch, cache.config.rope_dim, cache.layout, dtype), cache.device.index
     pack = _PARAMS.packer(
         *("tokens", "latent", "index", "nope", "rope", "keys"),
         **strides(call.nope, "nope_stride"),
         **strides(call.rope, "rope_stride"),
         **strides(call.index_k, "key_stride"),
         **strides(cache.latent_pages, "page_stride", "row_stride"),
-        **strides(cache.index_pages, "index_page_stride"),
+        **strides(cache.index_pages, "index_page_stride", "index_row_stride"),
         limit=call.limit,
         cache_slots=cache.num_slots,
     )

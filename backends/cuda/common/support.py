@@ -6,12 +6,13 @@ from ....contract.formats import Layout
 from ....ops import Problem
 from ...shared.vendor import unmet
 
-INDEX_FORMATS = ("fp8", "fp8_preshuffled")
 MAX_CLUSTER = 16
 
 
 def inputs(problem: Problem) -> list[str]:
-    return unmet([(problem.dtype == torch.bfloat16, f"takes bf16 inputs, not {problem.dtype}")])
+    return unmet(
+        [(problem.dtype in (torch.bfloat16, torch.float16), f"takes bf16 or fp16 inputs, not {problem.dtype}")]
+    )
 
 
 def latent_rows(problem: Problem) -> list[str]:
@@ -33,7 +34,7 @@ def index_keys(problem: Problem) -> list[str]:
     return unmet(
         [
             (config.index_dim == 128, f"takes an index_dim of 128, not {config.index_dim}"),
-            (cache.fp8 == torch.float8_e4m3fn, f"takes e4m3fn, not {cache.fp8}"),
+            (cache.index_format == "plain" or cache.fp8 == torch.float8_e4m3fn, f"takes e4m3fn, not {cache.fp8}"),
             (placement.index_alignment == 16, "needs index pages on 16-byte boundaries"),
         ]
     )
@@ -45,4 +46,5 @@ def latent_constants(rope_dim: int, cache: Layout) -> dict[str, int]:
 
 
 def index_constants(cache: Layout) -> dict[str, int]:
-    return {"HADAMARD": cache.hadamard, "PRESHUFFLED": cache.index_format == "fp8_preshuffled", "PAGE": cache.page_size}
+    formats = {"PLAIN_KEYS": cache.index_format == "plain", "PRESHUFFLED": cache.index_format == "fp8_preshuffled"}
+    return formats | {"HADAMARD": cache.hadamard, "PAGE": cache.page_size}

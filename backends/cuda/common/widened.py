@@ -1,5 +1,6 @@
 """Widens a prefill's fp8 rows once, so that the kernel for many heads need not for each token that picks them."""
 
+import torch
 from torch import Tensor
 
 from ....cache import Cache
@@ -30,8 +31,9 @@ _ROW_BYTES = 1152
 _BLOCKS = 8  # for each multiprocessor
 
 
-def is_exact(cache: Layout, power_of_two_scales: bool) -> bool:
-    return cache.latent_format == "fp8_raw" or (cache.latent_format == "fp8" and power_of_two_scales)
+def is_exact(cache: Layout, dtype: torch.dtype | None, power_of_two_scales: bool) -> bool:
+    exact = cache.latent_format == "fp8_raw" or (cache.latent_format == "fp8" and power_of_two_scales)
+    return exact and dtype == torch.bfloat16
 
 
 def pays(call: AttendCall, units: int, alone: bool) -> bool:
@@ -42,7 +44,7 @@ def pays(call: AttendCall, units: int, alone: bool) -> bool:
     tokens, heads, limits = call.limit, call.out.shape[1], call.tokens.limits
     rows_each = _ROWS_ALONE * -(-heads // 64) * call.picks.shape[1] / 2048 if alone else _ROWS_SHARED
     return (
-        is_exact(call.cache.layout, call.cache.power_of_two_scales)
+        is_exact(call.cache.layout, call.out.dtype, call.cache.power_of_two_scales)
         and not call.batch_invariant
         and tokens >= _PROMPT_TOKENS * limits.max_requests
         and tokens * min(heads, 16) >= _LEAST_HEADS * units

@@ -224,9 +224,13 @@ struct Widener {
         chunk_at(s.stages[stage][2 * part + 1], row, chunk) = widen_eight(codes[i][part].z, codes[i][part].w, power);
       }
       if (half == RIGHT && ROPE)
-        chunk_at(s.stages[stage][ROTARY], row, chunk) = RAW ? e4m3_to_bf16(rope[i].x, rope[i].y, 1) : rope[i];
+        chunk_at(s.stages[stage][ROTARY], row, chunk) = RAW ? widen_rope(rope[i].x, rope[i].y) : rope[i];
     }
     s.full[stage][half].arrive();
+  }
+
+  DEVICE static uint4 widen_rope(u32 low, u32 high) {
+    return HALF ? widen_eight(low, high, pack_f16(1, 1)) : e4m3_to_bf16(low, high, 1);
   }
 
   DEVICE static uint4 widen_eight(u32 low, u32 high, u32 power) {
@@ -311,7 +315,7 @@ DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) 
   }
   UNROLL for (int i = 0; i < 2; ++i) {
     const int row = 32 * i + threadIdx.x / 8;
-    if constexpr (FP8) {
+    if constexpr (FP8 && !HALF) {
       QueryScale scale;
       UNROLL for (int panel = 0; panel < 8; ++panel) {
         const uint4 v = q[i][panel];
@@ -324,6 +328,10 @@ DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) 
         q[i][panel] = {scale.to_f16(v.x), scale.to_f16(v.y), scale.to_f16(v.z), scale.to_f16(v.w)};
       }
       if (chunk == 0) s.query_scales[row] = scale.down;
+    }
+    if constexpr (SPLIT_ROPE) {
+      const uint4 v = q[i][PANELS - 1];
+      q[i][PANELS - 1] = {leading_bf16(v.x), leading_bf16(v.y), leading_bf16(v.z), leading_bf16(v.w)};
     }
     UNROLL for (int panel = 0; panel < PANELS; ++panel) chunk_at(s.queries[panel], row, chunk) = q[i][panel];
   }
@@ -339,7 +347,7 @@ DEVICE void rescale(float (&sums)[128], float factor0, float factor1) {
 template <class Weights>
 DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* first_panel, int k) {
   const u64 values = wgmma_advance(wgmma_descriptor(shared_address(first_panel), PANEL_BYTES), k * 16 * 128);
-  if constexpr (FP8) wgmma_f16_n_major(sums, weights, values, 1);
+  if constexpr (F16_VALUES) wgmma_f16_n_major(sums, weights, values, 1);
   else wgmma_bf16_n_major(sums, weights, values, 1);
 }
 
@@ -355,7 +363,7 @@ DEVICE void multiply_panels(Shared& s, int tile, int first, int stop, float (&do
   UNROLL for (int k = 4 * first; k < 4 * stop; ++k) {
     const int offset = k / 4 * PANEL_BYTES + k % 4 * 32;
     const u64 a = wgmma_advance(queries, offset), b = wgmma_advance(keys, offset);
-    if (FP8 && k / 4 != ROTARY) wgmma_f16(dots, a, b, add || k > 4 * first);
+    if (k / 4 == ROTARY ? HALF && !SCALED : F16_VALUES) wgmma_f16(dots, a, b, add || k > 4 * first);
     else wgmma_bf16(dots, a, b, add || k > 4 * first);
   }
 }
@@ -396,8 +404,28 @@ DEVICE void multiply_rest_in_parts(Shared& s, int tile, float (&dots)[32], float
   }
 }
 
+// Adds what the queries' rotary panel lacks under SPLIT_ROPE. No memory is left for it, so it is read for each tile.
+DEVICE void add_trailing_rope(const Params& p, Shared& s, int tile, int2 task, float (&rope_dots)[32]) {
+  const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2][ROTARY]));
+  UNROLL_BY(1) for (int k = 0; k < 4; ++k) {
+    u32 queries[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int row = opaque(head_of(i % 2)), head = min(head_in(task.y, row), int(p.heads) - 1);
+      const int token = min(token_of(task.x, row), int(p.limit) - 1);
+      const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
+      queries[i] = trailing_bf16(reinterpret_cast<const u32*>(rope)[8 * k + i / 2 * 4 + threadIdx.x % 4]);
+    }
+    pin(rope_dots);
+    wgmma_fence();
+    wgmma_bf16(rope_dots, queries, wgmma_advance(keys, 32 * k), true);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(rope_dots);
+  }
+}
+
 // Returns whether the tile has fractions. That is looked up while the first MMAs run.
-DEVICE bool multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_dots)[32]) {
+DEVICE bool multiply_keys(const Params& p, Shared& s, int tile, int2 task, float (&dots)[32], float (&rope_dots)[32]) {
   await_half(s, tile, LEFT);
   wgmma_fence();
   multiply_panels(s, tile, 0, 2, dots, false);
@@ -405,6 +433,7 @@ DEVICE bool multiply_keys(Shared& s, int tile, float (&dots)[32], float (&rope_d
   const bool has_fractions = s.facts[tile % 4].has_fractions();
   if (has_fractions) multiply_rest_in_parts(s, tile, dots, rope_dots);
   else multiply_rest(s, tile, dots, rope_dots);
+  if (SPLIT_ROPE) add_trailing_rope(p, s, tile, task, rope_dots);
   named_sync(LEFT_CONSUMER, 128);  // no warp reads the keys any more, so they may be overwritten
   return has_fractions;
 }
@@ -428,7 +457,7 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
   const int quad_lane = threadIdx.x % 4;
   const float scale = p.scale * LOG2_E;
   float base[2] = {NO_BASE, NO_BASE}, total[2] = {}, nope_scale[2];
-  UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = FP8 ? scale * s.query_scales[head_of(h)] : scale;
+  UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = FP8 && !HALF ? scale * s.query_scales[head_of(h)] : scale;
   auto pair_of = [&](const float* facts, int column) {
     return reinterpret_cast<const float2*>(facts)[4 * column + quad_lane];
   };
@@ -436,7 +465,7 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
   for (int tile = 0; tile < tiles; ++tile) {
     TileFacts& facts = s.facts[tile % 4];
     float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
-    const bool has_fractions = multiply_keys(s, tile, x, rope_dots);
+    const bool has_fractions = multiply_keys(p, s, tile, {token, first_head}, x, rope_dots);
     const u32 picked = TOKENS > 1 ? facts.masks[threadIdx.x / 32 * 4 + quad_lane] : ~0u;
     UNROLL for (int column = 0; column < 8; ++column) {
       const float2 log_factor = pair_of(facts.log_factor, column);
@@ -465,7 +494,7 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
       const float2 inverse = FP8 ? pair_of(facts.inverse, i / 4) : float2{1, 1};
       const float a = exp2_fast(x[i] - base[h]), b = exp2_fast(x[i + 1] - base[h]);
       total[h] = fmaf(a, inverse.x, fmaf(b, inverse.y, total[h]));
-      weights[i / 8][i / 2 % 4] = FP8 ? pack_f16(a, b) : pack_bf16(a, b);
+      weights[i / 8][i / 2 % 4] = pack_weights(a, b);
     }
 
     UNROLL for (int k = 0; k < 4; ++k) stmatrix(matrix_row(s.stages[tile % 2][WEIGHTS], k), weights[k]);
@@ -542,7 +571,7 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int tok
   }
   UNROLL for (int k = 0; k < 16; ++k) {
     u32 packed[4];
-    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
+    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_output(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
     stmatrix(matrix_row(s.queries[4 * half + k / 4], k % 4), packed);
   }
   __syncwarp();
@@ -581,7 +610,7 @@ DEVICE void join_splits(const Params& p, Shared& s, float (&sums)[128], int toke
     uint2* to = reinterpret_cast<uint2*>(p.out + token * p.out_token_stride + head * p.out_head_stride);
     UNROLL for (int i = 0; i < 4; ++i) {
       const float4 j = joined[i];
-      to[32 * i + lane] = {pack_bf16(j.x * share, j.y * share), pack_bf16(j.z * share, j.w * share)};
+      to[32 * i + lane] = {pack_output(j.x * share, j.y * share), pack_output(j.z * share, j.w * share)};
     }
     if (lane == 0) write_lse(p, token, head, base, total);
   }

@@ -10,7 +10,7 @@ from ....ops import Kernel, Kernels, reads
 from ....tables import files
 from ....tables.shape import Shape
 from ....tables.table import Launch, Launches, Table
-from ..common import attend, store, support, topk, widened
+from ..common import attend, store, topk, widened
 from ..common.many_heads import ManyHeads
 from ..jit import nvrtc
 from ..jit.program import Source
@@ -42,7 +42,7 @@ def tuned(target: Target, launches: Launches) -> Kernels:
     scoring = functools.partial(score.run, target, launch), functools.partial(passes.objections, launch)
     return {
         "store": store.kernel(target),
-        "score": Kernel(*scoring, packs=True, select=select, index_formats=support.INDEX_FORMATS),
+        "score": Kernel(*scoring, packs=True, select=select),
         "topk": Kernel(picking.run, picking.objections, select=select),
         "attend": Kernel(reads("window")(lambda call: attention.run(call)), attention.objections),
     }

@@ -1,4 +1,4 @@
-// The indexer's logits over fp8 keys: scale[s] * sum_h weight[t, h] * relu(q[t, h] . k[s]), packed as the plan says.
+// The indexer's logits, scale[s] * sum_h weight[t, h] * relu(q[t, h] . k[s]), packed as the plan says.
 //
 // A block takes an equal run of the pass's tiles, in subtiles of 64 keys. The keys are an MMA's 64 rows and all heads
 // of a group's tokens are its columns, so a group reads its keys once. Warps are specialised. Three consumer warpgroups
@@ -13,6 +13,7 @@
 //   STAGES   subtiles in a ring            READ_ONCE  whether no other group needs a group's keys
 //   PAGE     slots in a cache page         TMA        whether the cache's layout lets TMA copy a subtile
 //   RELAYED  see passes.cuh                HADAMARD   whether queries are rotated
+//   PLAIN_KEYS  whether keys, and so queries, keep the inputs' 16 bits. They then lie in two panels, and have no scales
 #include "passes.cuh"
 #include "quantise.cuh"
 #include "tokens.cuh"
@@ -29,9 +30,11 @@ constexpr int MMAS = (GROUP + MMA_TOKENS - 1) / MMA_TOKENS, COLUMNS = MMAS * MMA
 // With TMA, a subtile whose keys are contiguous in the cache is one copy. Under a page table all subtiles are.
 constexpr bool ONLY_TMA = TMA && TABLE_PAGE > 1;
 
+constexpr int PANELS = PLAIN_KEYS ? 2 : 1, KEY_PANEL = SUBTILE * 128, QUERY_PANEL = COLUMNS * 128;  // bytes
+
 struct Shared {
-  u8 queries[COLUMNS * 128];
-  u8 keys[CONSUMERS][STAGES][SUBTILE * 128];
+  u8 queries[PANELS * QUERY_PANEL];
+  u8 keys[CONSUMERS][STAGES][PANELS * KEY_PANEL];
   float scales[CONSUMERS][STAGES][SUBTILE];
   float weights[COLUMNS];
   Mbarrier full[CONSUMERS][STAGES], empty[CONSUMERS][STAGES];
@@ -92,13 +95,13 @@ template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit v
 // ---- The producers and the prefetcher
 
 // A key that is not there keeps stale bytes. Its score is NaN, which is never selected.
-struct __align__(16) NoScales {
+struct __align__(16) EqualScales {
   u32 bits[SUBTILE];
-  constexpr NoScales() : bits() {
-    for (u32& each : bits) each = ~0u;
+  constexpr EqualScales(u32 of_each) : bits() {
+    for (u32& each : bits) each = of_each;
   }
 };
-__device__ const NoScales NO_SCALES;
+__device__ const EqualScales NO_SCALES(~0u), UNIT_SCALES(0x3f800000);
 
 // A producer's own copy of these parameters. Relayed ones would be read again after each of its copies.
 struct Cache {
@@ -146,9 +149,11 @@ struct Pages {
   DEVICE static void copy_by_tma(const Params& p, const Cache& cache, bool stored, u32 page, u32 first, u32 keys,
                                  u32 scales, Mbarrier& full) {
     const u64 policy = cache_policy<READ_ONCE>();
-    const void* from = cache.pages + page * cache.page_stride + PAGE * 128 + 4 * first;
-    full.arrive_expecting(SUBTILE * (stored ? 128 + 4 : 4));
-    if (stored) p.pages.tma_copy_tile(keys, 0, first, page, full, policy);
+    const void* from = &UNIT_SCALES;
+    if (!PLAIN_KEYS) from = cache.pages + page * cache.page_stride + PAGE * 128 + 4 * first;
+    full.arrive_expecting(SUBTILE * (stored ? PANELS * 128 + 4 : 4));
+    UNROLL for (int panel = 0; panel < PANELS; ++panel)
+      if (stored) p.pages.tma_copy_tile(keys + panel * KEY_PANEL, 128 * panel, first, page, full, policy);
     tma_copy(scales, stored ? from : &NO_SCALES, 4 * SUBTILE, full, policy);
   }
 
@@ -159,14 +164,19 @@ struct Pages {
       const u32 at = position(key, half), slot = u32(entries[half]) * TABLE_PAGE + at % TABLE_PAGE;
       const bool stored = at < group.stop_key && in_cache(p.tokens, group.table, entries[half], cache.slots);
       const u8* page = cache.pages + slot / PAGE * cache.page_stride;
-      const u64 own = stored ? reinterpret_cast<u64>(page + chunk_offset(slot % PAGE, 0)) : 0;
+      const u8* start = page + (PLAIN_KEYS ? slot % PAGE * p.row_stride : chunk_offset(slot % PAGE, 0));
+      const u64 own = stored ? reinterpret_cast<u64>(start) : 0;
       // Eight lanes copy a key, from the address that lane `row` found.
       UNROLL_BY(4) for (int i = 0; i < 8; ++i) {
         const int row = 4 * i + lane / 8;
         const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, own, row));
-        if (from) cp_async16(keys + half * 4096 + swizzled(row, lane), from + chunk_offset(0, lane % 8));
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+          const u32 to = keys + panel * KEY_PANEL + half * 4096 + swizzled(row, lane);
+          if (from) cp_async16(to, from + chunk_offset(0, 8 * panel + lane % 8));
+        }
       }
-      const void* from = page + PAGE * 128 + slot % PAGE * 4;
+      const void* from = &UNIT_SCALES;
+      if (!PLAIN_KEYS) from = page + PAGE * 128 + slot % PAGE * 4;
       cp_async4(scales + 128 * half + 4 * lane, stored ? from : &NO_SCALES);
     }
     full.arrive_after_cp_async();
@@ -231,16 +241,20 @@ struct Query {
   }
 
   DEVICE void store(const Params& p, Shared& s, int column) {
-    if (HADAMARD) values.rotate();
-    uint4 codes[2];
-    const float scale = values.quantise(codes);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      *reinterpret_cast<uint4*>(s.queries + swizzled(column, threadIdx.x % PART_LANES * 2 + i)) = codes[i];
+    const int lane = threadIdx.x % PART_LANES;
+    auto chunk = [&](int i) { return reinterpret_cast<uint4*>(s.queries + i / 8 * QUERY_PANEL + swizzled(column, i % 8)); };
+    float scale = 1;
+    if constexpr (PLAIN_KEYS) {
+      UNROLL for (int i = 0; i < 4; ++i) *chunk(4 * lane + i) = values.chunk(i);
+    } else {
+      uint4 codes[2];
+      scale = values.quantise<HADAMARD>(codes);
+      UNROLL for (int i = 0; i < 2; ++i) *chunk(2 * lane + i) = codes[i];
     }
     const float value = p.weight_type == 0   ? __uint_as_float(weight)
                         : p.weight_type == 1 ? bf16_low(weight)
                                              : f16_low(weight);
-    if (threadIdx.x % PART_LANES == 0) s.weights[column] = value * scale;
+    if (lane == 0) s.weights[column] = value * scale;
   }
 };
 
@@ -291,9 +305,12 @@ DEVICE void consume(Shared& s, const Group& group, int consumer, Ring<STAGES>& r
     UNROLL for (int m = 0; m < MMAS; ++m) {
       float dots[MMA_COLUMNS / 2];
       wgmma_fence();
-      UNROLL for (int k = 0; k < 4; ++k) {
-        const u64 b = wgmma_advance(queries, m * MMA_COLUMNS * 128 + 32 * k);
-        wgmma_e4m3(dots, wgmma_advance(wgmma_descriptor(keys), 32 * k), b, k > 0);
+      UNROLL for (int k = 0; k < 4 * PANELS; ++k) {
+        const u64 b = wgmma_advance(queries, k / 4 * QUERY_PANEL + m * MMA_COLUMNS * 128 + k % 4 * 32);
+        const u64 a = wgmma_advance(wgmma_descriptor(keys), k / 4 * KEY_PANEL + k % 4 * 32);
+        if constexpr (!PLAIN_KEYS) wgmma_e4m3(dots, a, b, k > 0);
+        else if constexpr (HALF) wgmma_f16(dots, a, b, k > 0);
+        else wgmma_bf16(dots, a, b, k > 0);
       }
       wgmma_commit();
       wgmma_wait<0>();

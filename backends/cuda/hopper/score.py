@@ -23,13 +23,14 @@ from ..jit.tokens import TOKENS, pack_tokens, token_constants
 from . import wgmma
 
 _SUBTILE = 64  # keys that the kernel takes at once
+_MOST_PLAIN_STAGES = 3  # that fit in shared memory
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PARAMS = Struct(
     "Params",
     """
     TensorMap pages;
     Tokens tokens;
-    const u8* index; i64 page_stride, cache_slots;
+    const u8* index; i64 page_stride, row_stride, cache_slots;
     const u16* queries; i64 token_stride, head_stride;
     const void* weights; i64 weight_token_stride, weight_head_stride, weight_type;
     i64 query_tokens;
@@ -47,19 +48,22 @@ def objections(launches: Callable[[Shape], Launch], problem: Problem) -> list[st
     if reasons := support.inputs(problem) + support.index_keys(problem) + unmet(needs):
         return reasons
     stages = launches(shape.of_score(config, cache, problem.dtype, plan))["stages"]
-    return SCORE.build_failures(plan, _program(problem.target.arch, config.index_heads, plan, cache, stages))
+    return SCORE.build_failures(
+        plan, _program(problem.target.arch, config.index_heads, plan, cache, problem.dtype, stages)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout, stages: int) -> Program:
+def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout, dtype: torch.dtype | None, stages: int) -> Program:
     group = plan.schedule.group
     return SCORE.direct.variant(
         arch,
         HEADS=heads,
         GROUP=group,
         RELAYED=False,
-        TMA=cache.page_size % _SUBTILE == 0 and cache.index_format == "fp8",
-        STAGES=stages,
+        TMA=cache.page_size % _SUBTILE == 0 and cache.index_format != "fp8_preshuffled",
+        HALF=dtype == torch.float16,
+        STAGES=min(stages, _MOST_PLAIN_STAGES) if cache.index_format == "plain" else stages,
         READ_ONCE=plan.max_tokens <= group * plan.max_requests,
         **support.index_constants(cache),
         **token_constants(plan),
@@ -71,12 +75,16 @@ def prepare(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall
     cache, queries, weights = call.cache, call.index_q, call.weights
     assert cache.index_pages is not None
     stages = launches(shape.of_score_call(call))["stages"]
-    kernel = _program(target.arch, weights.shape[1], call.tokens.limits, cache.layout, stages)
-    device, page_sizes = cache.device.index, (cache.index_pages.stride(0), cache.num_slots, cache.page_size, _SUBTILE)
+    kernel = _program(target.arch, weights.shape[1], call.tokens.limits, cache.layout, queries.dtype, stages)
+    plain, page_stride = kernel.constants["PLAIN_KEYS"], cache.index_pages.stride(0) * cache.index_pages.itemsize
+    row_bytes, row_stride = (256, 2 * cache.index_pages.stride(1)) if plain else (128, 128)
+    device = cache.device.index
+    page_sizes = row_bytes, row_stride, page_stride, cache.num_slots, cache.page_size, _SUBTILE
     uses_tma = kernel.constants["TMA"]
     pack_params = _PARAMS.packer(
         *("pages", "tokens", "index", "queries", "weights", "scores"),
-        **strides(cache.index_pages, "page_stride"),
+        page_stride=page_stride,
+        row_stride=row_stride,
         **strides(queries, "token_stride", "head_stride"),
         **strides(weights, "weight_token_stride", "weight_head_stride"),
         weight_type=_WEIGHT_TYPES[weights.dtype],

@@ -10,9 +10,10 @@ def header() -> str:
     `a` is four registers or a descriptor, and `b` a descriptor. Both have K innermost, but `_n_major` reads a `b`
     that has N innermost.
     """
-    wrappers = [_wrapper("e4m3", columns, registers=False) for columns in range(16, 129, 16)]
+    kinds = "e4m3", "f16", "bf16"
+    wrappers = [_wrapper(kind, columns, registers=False) for kind in kinds for columns in range(16, 129, 16)]
+    wrappers.append(_wrapper("bf16", 64, registers=True))
     for kind in ("f16", "bf16"):
-        wrappers.append(_wrapper(kind, 64, registers=False))
         wrappers += [_wrapper(kind, 256, registers=registers, n_major=True) for registers in (True, False)]
     return "#pragma once\n" + "".join(wrappers)
 

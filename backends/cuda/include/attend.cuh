@@ -1,6 +1,7 @@
 // What the two attention kernels share: the cache's rows, and the way from a pick to its row. Generated constants:
 //   FP8   whether latent values are fp8, not bf16    RAW   whether the rotary ones are too, and there are no scales
 //   ROPE  rotary values in a row, 64 or 0            PAGE  slots in a cache page
+//   HALF  whether queries, outputs and plain rows are fp16, not bf16
 //   WIDENED  whether `latent` is widen.cu's copy, where a token's positions start at its entry of `starts`
 //   WINDOW   the latest positions in a second cache, which come before the picks, or 0
 //   WINDOW_PAGE, WINDOW_TABLE_PAGE  that cache's PAGE and TABLE_PAGE
@@ -9,6 +10,9 @@
 
 constexpr int DIM = 512;
 constexpr bool SCALED = FP8 && !RAW;
+constexpr bool F16_VALUES = FP8 || HALF;  // the type in which latent values and their weights are multiplied
+// Scaled rows' rotary values are bf16. An fp16 query meets them as the exact sum of two bf16.
+constexpr bool SPLIT_ROPE = SCALED && HALF && ROPE;
 constexpr int SCALES_AT = DIM, ROPE_AT = SCALED ? DIM + 16 : RAW ? DIM : 2 * DIM;
 constexpr int ROPE_BYTES = RAW ? 1 : 2, ROW_BYTES = ROPE_AT + ROPE_BYTES * ROPE;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
@@ -98,7 +102,7 @@ struct Picks {
   }
 };
 
-// fp8 rows are widened to fp16, so queries must be fp16 too. A power of two for each head makes that exact: it puts
+// fp8 rows are widened to fp16, so bf16 queries must be too. A power of two for each head makes that exact: it puts
 // the head's largest magnitude just under 2^15.
 struct QueryScale {
   u32 largest = 0;  // two bf16 magnitudes
@@ -114,6 +118,21 @@ struct QueryScale {
   }
   DEVICE u32 to_f16(u32 pair) const { return pack_f16(bf16_low(pair) * up, bf16_high(pair) * up); }
 };
+
+// The two bf16 pairs that add up to an fp16 pair.
+DEVICE u32 leading_bf16(u32 pair) { return pack_bf16(f16_low(pair), f16_high(pair)); }
+DEVICE u32 trailing_bf16(u32 pair) {
+  const u32 leading = leading_bf16(pair);
+  return pack_bf16(f16_low(pair) - bf16_low(leading), f16_high(pair) - bf16_high(leading));
+}
+
+DEVICE u32 pack_weights(float low, float high) { return F16_VALUES ? pack_f16(low, high) : pack_bf16(low, high); }
+
+// Quantising rounds fp16's largest values up to 2^16. An output within 1% of them must not become infinite.
+DEVICE u32 pack_output(float low, float high) {
+  auto narrowed = [](float x) { return fabsf(x) < 66000 ? fminf(fmaxf(x, -65504), 65504) : x; };
+  return HALF ? pack_f16(narrowed(low), narrowed(high)) : pack_bf16(low, high);
+}
 
 // What turns a head's weighted sum into its output, given the base and the total of its weights.
 DEVICE float normaliser(const Params& p, int head, float base, float total) {

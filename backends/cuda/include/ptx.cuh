@@ -282,11 +282,7 @@ DEVICE float f16_low(u32 pair) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(pair)));
   return x;
 }
-// Of two bf16 pairs, with any signs. NaN is passed over.
-DEVICE u32 largest_magnitudes(u32 a, u32 b) {
-  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
+DEVICE float f16_high(u32 pair) { return f16_low(pair >> 16); }
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -309,13 +305,7 @@ DEVICE void widen_e4m3(u32 codes, u32& low, u32& high) {
 }
 // Eight of them times `scale`, which is exact if that is a power of two.
 DEVICE uint4 e4m3_to_bf16(u32 first, u32 second, float scale) {
-  auto scaled = [&](u32 f16_pair) {
-    float low, high;
-    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-        : "=f"(low), "=f"(high)
-        : "r"(f16_pair));
-    return pack_bf16(low * scale, high * scale);
-  };
+  auto scaled = [&](u32 pair) { return pack_bf16(f16_low(pair) * scale, f16_high(pair) * scale); };
   uint4 v;
   widen_e4m3(first, v.x, v.y);
   widen_e4m3(second, v.z, v.w);

@@ -1,5 +1,6 @@
 // Rotates and quantises a part, 128 values that share a scale, to the same bits as the reference, unless it holds NaN.
-// Four lanes take a quarter each. Generated constant: PRESHUFFLED, whether index pages are "fp8_preshuffled".
+// Four lanes take a quarter each. Generated constants:
+//   PRESHUFFLED  whether index pages are "fp8_preshuffled"    HALF  whether inputs are fp16, not bf16
 #pragma once
 #include "ptx.cuh"
 
@@ -10,13 +11,38 @@ DEVICE u32 chunk_offset(u32 key, u32 chunk) {
   return PRESHUFFLED ? key / 16 * 2048 + chunk * 256 + key % 16 * 16 : key * 128 + chunk * 16;
 }
 
-// Two bf16 pairs times `factor`, as e4m3. It saturates.
-DEVICE u32 encode_pairs(u32 a, u32 b, float factor) {
-  return pack_e4m3(bf16_low(a) * factor, bf16_high(a) * factor, bf16_low(b) * factor, bf16_high(b) * factor);
+DEVICE float input_low(u32 pair) { return HALF ? f16_low(pair) : bf16_low(pair); }
+DEVICE float input_high(u32 pair) { return HALF ? f16_high(pair) : bf16_high(pair); }
+
+// Two pairs of inputs as e4m3. It saturates.
+DEVICE u32 encode_pairs(u32 a, u32 b) { return pack_e4m3(input_low(a), input_high(a), input_low(b), input_high(b)); }
+
+// A Hadamard transform: butterflies within a lane, then across the four. It rounds to the inputs' type.
+DEVICE void rotate(float (&x)[LANE_VALUES]) {
+  UNROLL for (int stride = 1; stride < LANE_VALUES; stride *= 2) {
+    UNROLL for (int i = 0; i < LANE_VALUES; ++i) {
+      if (i & stride) continue;
+      const float low = x[i], high = x[i + stride];
+      x[i] = low + high;
+      x[i + stride] = low - high;
+    }
+  }
+  UNROLL for (int bit = 1; bit < PART_LANES; bit *= 2) {
+    const float sign = threadIdx.x & bit ? -1.0f : 1.0f;
+    UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(ALL_LANES, x[i], bit));
+  }
+  constexpr float NORM = 0.08838834764831845f;  // 128 ** -0.5
+  UNROLL for (int i = 0; i < LANE_VALUES; i += 2) {
+    const float low = x[i] * NORM, high = x[i + 1] * NORM;
+    const u32 pair = HALF ? pack_f16(low, high) : pack_bf16(low, high);
+    // A value that has left fp16's range stays unrounded.
+    x[i] = HALF && isinf(input_low(pair)) ? low : input_low(pair);
+    x[i + 1] = HALF && isinf(input_high(pair)) ? high : input_high(pair);
+  }
 }
 
 struct Quarter {
-  u32 pairs[LANE_VALUES / 2] = {};  // bf16
+  u32 pairs[LANE_VALUES / 2] = {};
 
   DEVICE void load(const u16* part) {
     UNROLL for (int i = 0; i < LANE_VALUES / 8; ++i) {
@@ -26,38 +52,24 @@ struct Quarter {
     }
   }
 
-  // A Hadamard transform: butterflies within a lane, then across the four.
-  DEVICE void rotate() {
-    float x[LANE_VALUES];
-    UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = i % 2 ? bf16_high(pairs[i / 2]) : bf16_low(pairs[i / 2]);
-    UNROLL for (int stride = 1; stride < LANE_VALUES; stride *= 2) {
-      UNROLL for (int i = 0; i < LANE_VALUES; ++i) {
-        if (i & stride) continue;
-        const float low = x[i], high = x[i + stride];
-        x[i] = low + high;
-        x[i + stride] = low - high;
-      }
-    }
-    UNROLL for (int bit = 1; bit < PART_LANES; bit *= 2) {
-      const float sign = threadIdx.x & bit ? -1.0f : 1.0f;
-      UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(ALL_LANES, x[i], bit));
-    }
-    constexpr float NORM = 0.08838834764831845f;  // 128 ** -0.5
-    UNROLL for (int i = 0; i < LANE_VALUES / 2; ++i) pairs[i] = pack_bf16(x[2 * i] * NORM, x[2 * i + 1] * NORM);
-  }
+  DEVICE uint4 chunk(int i) const { return {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]}; }
 
-  DEVICE void encode(uint4 (&codes)[2], float factor) const {
-    auto four = [&](int i) { return encode_pairs(pairs[2 * i], pairs[2 * i + 1], factor); };
+  DEVICE void encode(uint4 (&codes)[2]) const {
+    auto four = [&](int i) { return encode_pairs(pairs[2 * i], pairs[2 * i + 1]); };
     UNROLL for (int i = 0; i < 2; ++i) codes[i] = {four(4 * i), four(4 * i + 1), four(4 * i + 2), four(4 * i + 3)};
   }
 
   // Returns the part's scale: the least power of two that brings it within e4m3's 448.
-  DEVICE float quantise(uint4 (&codes)[2]) const {
-    u32 largest = 0;
-    UNROLL for (u32 pair : pairs) largest = largest_magnitudes(largest, pair);
-    const float own = fmaxf(fmaxf(fabsf(bf16_low(largest)), fabsf(bf16_high(largest))), 1e-4f);
+  template <bool ROTATED> DEVICE float quantise(uint4 (&codes)[2]) const {
+    float x[LANE_VALUES], largest[4] = {1e-4f, 1e-4f, 1e-4f, 1e-4f};
+    UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = i % 2 ? input_high(pairs[i / 2]) : input_low(pairs[i / 2]);
+    if (ROTATED) rotate(x);
+    UNROLL for (int i = 0; i < LANE_VALUES; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(x[i]));
+    const float own = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
     const int exponent = (__float_as_int(lanes_max<1, PART_LANES / 2>(own)) - __float_as_int(448.0f) + 0x7fffff) >> 23;
-    encode(codes, __int_as_float((127 - exponent) << 23));
+    const float by = __int_as_float((127 - exponent) << 23);
+    auto four = [&](int i) { return pack_e4m3(x[4 * i] * by, x[4 * i + 1] * by, x[4 * i + 2] * by, x[4 * i + 3] * by); };
+    UNROLL for (int i = 0; i < 2; ++i) codes[i] = {four(4 * i), four(4 * i + 1), four(4 * i + 2), four(4 * i + 3)};
     return __int_as_float((127 + exponent) << 23);
   }
 };

@@ -72,11 +72,13 @@ def current_stream(device: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(device: int, address: int, page_stride: int, slots: int, rows: int, tile_rows: int) -> bytes:
-    """The TMA descriptor of pages that start with rows of 128 bytes. Its tiles land `swizzled`."""
+def tensor_map(
+    device: int, address: int, row_bytes: int, row_stride: int, page_stride: int, slots: int, rows: int, tile_rows: int
+) -> bytes:
+    """The TMA descriptor of pages that start with rows. Its tiles are 128 bytes wide, and land `swizzled`."""
     pages = slots // rows
     # A single page's stride is never used, and torch leaves it arbitrary.
-    sizes, strides = (128, rows, pages), (128, page_stride if pages > 1 else 128 * rows)
+    sizes, strides = (row_bytes, rows, pages), (row_stride, page_stride if pages > 1 else row_stride * rows)
     descriptor = _call(
         *(device, cu.cuTensorMapEncodeTiled, cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, address),
         *([cu.cuuint64_t(each) for each in values] for values in (sizes, strides)),

@@ -42,6 +42,7 @@ for _name, _setup in {
     "raw": Setup(latent="fp8_raw"),
     **LAYOUTS,
     "fnuz-raw": Setup(fp8=FNUZ, latent="fp8_raw"),
+    "fp16-raw-12-heads": Setup(dtype=torch.float16, latent="fp8_raw", heads=12),
     "free-scales": Setup(free_scales=True),
     "free-scales-64-heads": Setup(free_scales=True, heads=64),
     "int64-table": Setup(table_dtype=torch.int64),
@@ -87,6 +88,8 @@ for _name, _setup in {
     "plain": Setup(latent="plain", values="wide"),
     "free-scales": Setup(free_scales=True, rope_dim=0),
     "raw": Setup(latent="fp8_raw"),
+    "fp16": Setup(dtype=torch.float16, values="peaked"),
+    "fp16-raw": Setup(dtype=torch.float16, latent="fp8_raw"),
 }.items():
     _setup = replace(_setup, heads=72, topk=460)
     GROUP.add(f"split-{_name}-72-heads", attends, _setup, Step([573, -1, 70, 0], 3), True, True)

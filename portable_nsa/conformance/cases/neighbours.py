@@ -43,6 +43,8 @@ for _name, _setup, _step, _twist in (
     ("prompts", _SETUP, _PROMPTS, ""),
     ("prompts-repeats", replace(_SETUP, heads=16, rope_dim=0, slot_table=True), _PROMPTS, "repeats"),
     ("raw", replace(_SETUP, latent="fp8_raw"), _CHUNKS, ""),
+    ("fp16", replace(_SETUP, dtype=torch.float16), _PROMPTS, "repeats"),
+    ("fp16-plain", replace(_SETUP, dtype=torch.float16, latent="plain", heads=16), _CHUNKS, ""),
     ("prompts-raw", replace(_SETUP, latent="fp8_raw"), _PROMPTS, ""),
     ("prompts-24-heads", replace(_SETUP, heads=24), _PROMPTS, "repeats"),
     ("prompts-lost-pages", _SETUP, _PROMPTS, "lost-pages"),

@@ -34,6 +34,8 @@ for _name, _step in STEPS.items():
     GROUP.add(f"{_name}-64-heads", selects, Setup(index_heads=64), _step)
 for _name, _setup in {
     "plain": Setup(index="plain"),
+    "plain-page-size-48": Setup(index="plain", index_heads=64, page_size=48),
+    "plain-slot-table": Setup(index="plain", slot_table=True, page_gap=272),
     "preshuffled": Setup(index="fp8_preshuffled"),
     **LAYOUTS,
     "no-hadamard": Setup(hadamard=False),
@@ -72,6 +74,7 @@ for _heads in (32, 64):
         ("tree", _real, Step(_RAGGED, 6, parents=[BRANCHES])),
         ("prefill", _real, Step([30000, 0, 1500], [1500, 2500, 1])),
         ("prefill-in-passes", replace(_real, workspace_bytes=16 << 20), Step([30000, 0, 5000], [700, 2100, 33])),
+        ("prefill-plain", replace(_real, index="plain"), Step([9000, 0, 1500], [500, 2500, 1])),
         ("longest", _real, Step([(1 << 20) - 4], 4)),
     ):
         GROUP.add(f"serving-{_name}-{_heads}-heads", selects, _setup, _step, size=Size.LARGE)
