@@ -82,7 +82,7 @@ def write_config(folder: Path, name: str, layers: int) -> None:
 
 
 def share_weights(layer: torch.nn.Module, number: int, earlier: dict[int, torch.nn.Module]) -> None:
-    """Gives a new layer the memory of an earlier one's largest weights, so that several deep engines fit on one card."""
+    """Gives a new layer the memory of an earlier one's largest weights, so that several deep engines fit one card."""
     if number:  # the first layer has a gain of its own
         source = earlier.setdefault(number % _PERIOD, layer)
         for name, weight in layer.named_parameters():
