@@ -72,7 +72,7 @@ def test_attention_over_raw_rows(emulated, monkeypatch, case):
 
 def weights_at_both_ends_of_fp16(subject):
     """The first pick is a row of zeros, so the others make the output. Each token's weigh 2 ** rise times as much."""
-    rises, step = torch.tensor([-22, -12, 7.8, 8.1, 9]), Step([255], 5)
+    rises, step = torch.tensor([-22.5, -12, 7.8, 8.1, 9]), Step([255], 5)
     scene = Scene(subject, Setup(index=None, latent="fp8_raw"), step)
     q, positions = scene.stored(step).q.zero_(), torch.arange(256)
     slots = scene.facts(step).locate(subject.tensor([0]), positions)
