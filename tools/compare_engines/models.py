@@ -23,7 +23,7 @@ _COMMON = {
     "index_topk": 2048,
     "bos_token_id": None,
     "eos_token_id": None,
-    # No layer has experts, but SGLang reads these.
+    # No layer has experts, but the engines read these.
     "moe_intermediate_size": 256,
     "moe_layer_freq": 1,
     "n_routed_experts": 8,
@@ -81,17 +81,23 @@ def write_config(folder: Path, name: str, layers: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def share_weights(layer: torch.nn.Module, number: int, earlier: dict[int, torch.nn.Module]) -> None:
-    """Gives a new layer the memory of an earlier one's largest weights, so that several deep engines fit one card."""
-    if number:  # the first layer has a gain of its own
-        source = earlier.setdefault(number % _PERIOD, layer)
-        for name, weight in layer.named_parameters():
-            if name.endswith(_SHARED):
-                weight.data = source.get_parameter(name).data
+def share_weights(decoder_layer: Any, number_attribute: str) -> None:
+    """Makes that class reuse earlier layers' memory for its largest weights, so that deep engines fit on one card."""
+    build, earlier = decoder_layer.__init__, dict[int, torch.nn.Module]()
+
+    def build_shared(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        build(layer, *args, **kwargs)
+        if number := getattr(layer, number_attribute):  # the first layer has a gain of its own
+            source = earlier.setdefault(number % _PERIOD, layer)
+            for name, weight in layer.named_parameters():
+                if name.endswith(_SHARED):
+                    weight.data = source.get_parameter(name).data
+
+    decoder_layer.__init__ = build_shared
 
 
 def draw_weights(model: torch.nn.Module, *_: object, **__: object) -> None:
-    """In place of SGLang's dummy weights, which are too small for the index scores to differ.
+    """In place of an engine's dummy weights, which are too small for the index scores to differ.
 
     The first layer's attention is made to weigh on the output, and the MLPs not to drown it. Attention over thousands
     of random rows is otherwise so near zero that a wrong one would go unseen.

@@ -1,0 +1,50 @@
+"""How tools/compare_engines judges outputs and timings. Running it needs an engine and a GPU."""
+
+import argparse
+import json
+
+import pytest
+import torch
+
+from tools.compare_engines import __main__ as command
+from tools.compare_engines import report
+
+
+def test_only_outputs_of_the_same_context_agree():
+    torch.manual_seed(0)
+    token, contexts, noise = torch.randn(512), torch.randn(2, 3, 512), torch.randn(2, 3, 512)
+    stock = token + contexts
+    one_bad_step, not_a_number = stock.clone(), stock.clone()
+    one_bad_step[1, 2], not_a_number[0, 0, 0] = stock[0, 2], torch.nan
+    assert report.disagreement(stock.tolist(), (stock + 0.2 * noise - 5).tolist()) < report.MOST_DISAGREEMENT
+    for wrong in (token.expand(2, 3, -1), token + noise, one_bad_step, not_a_number):
+        assert report.disagreement(stock.tolist(), wrong.tolist()) > report.MOST_DISAGREEMENT
+    blind = token.expand(2, 3, -1).tolist()  # a model that ignores its context could show nothing
+    assert report.disagreement(blind, blind) == pytest.approx(torch.inf)
+
+
+def test_stock_has_its_best_launch_in_each_row():
+    timings = {
+        "plugin": {"a": [10, 10, 99], "b": [100]},
+        "stock": {"a": [12], "b": [300]},
+        "q8": {"a": [15], "b": [90]},
+    }
+    table = report.table({"model": "m", "layers": 2, "cache": "fp8", "timings": timings, "disagreement": {"a": 0.1}})
+    assert "| a | 12.00 | 10.00 | 1.20 |\n| b | 90 | 100 | 0.90 |" in table
+
+
+def test_a_failed_comparison_does_not_end_the_others(monkeypatch, tmp_path):
+    def compare(options, model, cache):
+        if model == "stops":
+            raise command.EngineStoppedError("the stock engine stopped")
+        timings, distances = {"plugin": {"a": [1]}, "stock": {"a": [2]}}, {"a": float(model == "differs")}
+        return {"model": model, "layers": 2, "cache": cache, "timings": timings, "disagreement": distances}
+
+    monkeypatch.setattr(command, "compare", compare)
+    options = argparse.Namespace(models=["stops", "differs", "agrees"], caches=["fp8"], out=tmp_path)
+    failures = ["stops, fp8 cache: the stock engine stopped", "differs, fp8 cache: the outputs disagree in {'a': 1.0}"]
+    assert command.compare_all(options, "A card") == failures
+    sound = report.table(compare(options, "agrees", "fp8"))
+    assert (tmp_path / "table.md").read_text() == "\n\n".join(["A card", *failures, sound]) + "\n"
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [each["model"] for each in results["comparisons"]] == ["differs", "agrees"]

@@ -1,0 +1,77 @@
+"""The requests that every side of a comparison serves. Each draws the same prompts, since it makes the same calls."""
+
+import random
+import statistics
+import time
+from typing import Protocol
+
+from .models import VOCABULARY
+
+K = 1024
+# Requests, and the tokens of each.
+PREFILLS = (1, 128), (1, K), (1, 2 * K), (1, 4 * K), (8, K), (32, 2 * K), (1, 8 * K), (1, 32 * K)
+DECODES = (1, 32 * K), (32, 2 * K)
+MOST_REQUESTS, CACHED_TOKENS = 32, 76 * K
+FORCED, WATCHED = 0, range(1, 513)  # both sides are made to continue alike, and report the odds of other tokens
+_FEW_STEPS, _MANY_STEPS = 8, 136
+_SECONDS_A_ROW, _LEAST_ROUNDS, _MOST_ROUNDS = 0.7, 2, 11
+
+Prompts = list[list[int]]
+Odds = list[list[list[float]]]  # by request, step and watched token
+
+
+class Engine(Protocol):
+    def generate(self, prompts: Prompts, tokens: int) -> object:
+        """Exactly that many for each, greedily."""
+
+    def odds(self, prompts: Prompts, steps: int) -> Odds:
+        """The first two requests' log-probabilities, while every step is made to choose FORCED."""
+
+    def flush_cache(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def outputs(engine: Engine) -> dict[str, Odds]:
+    """For each shape, two requests' log-probabilities at three steps. The two differ only in their context."""
+    found = {}
+    for requests, tokens in PREFILLS:
+        pair = _prompts(max(2, requests), tokens, "outputs")
+        batches = [pair] if requests > 1 else [pair[:1], pair[1:]]
+        found[_label("Prompts", requests, tokens)] = [each for batch in batches for each in engine.odds(batch, 3)]
+    prompts = _prompts(8, K, "cached")
+    engine.generate([prompt[: K // 2] for prompt in prompts], 1)
+    return found | {_label("Prompts half in the cache", 8, K): engine.odds(prompts, 3)}
+
+
+def timings(engine: Engine) -> dict[str, list[float]]:
+    """Milliseconds, for each round."""
+    found = {}
+    for shape in PREFILLS:
+        engine.flush_cache()
+        rounds: list[float] = []
+        while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(rounds) < 1e3 * _SECONDS_A_ROW):
+            rounds.append(_time(engine, prompts := _prompts(*shape, len(rounds)), 1))
+        found[_label("First token", *shape)] = rounds
+        if shape in DECODES:  # the prefix cache holds the last round's prompts, so the steps are all that differs
+            engine.generate(prompts, _FEW_STEPS)
+            few = statistics.median(_time(engine, prompts, _FEW_STEPS) for _ in range(3))
+            extra = _MANY_STEPS - _FEW_STEPS
+            found[_label("Decode step", *shape)] = [(_time(engine, prompts, _MANY_STEPS) - few) / extra for _ in "ab"]
+    return dict(sorted(found.items(), key=lambda row: row[0].startswith("First")))
+
+
+def _time(engine: Engine, prompts: Prompts, tokens: int) -> float:
+    time.sleep(0.02)  # an overlapped scheduler runs a step past the last request
+    start = time.perf_counter()
+    engine.generate(prompts, tokens)
+    return (time.perf_counter() - start) * 1e3
+
+
+def _label(kind: str, requests: int, tokens: int) -> str:
+    return f"{kind}, {requests} x {f'{tokens // K}K' if tokens >= K else tokens}"
+
+
+def _prompts(requests: int, tokens: int, seed: object) -> Prompts:
+    generator = random.Random(f"{requests} {tokens} {seed}")
+    return [[*generator.choices(range(VOCABULARY), k=tokens - 1), FORCED] for _ in range(requests)]

@@ -1,1 +1,0 @@
-"""SGLang with and without the plugin, on one GPU and a model with random weights."""
