@@ -1,7 +1,6 @@
 """The vLLM plugin's switch and its refusals, which need no vLLM. `make matrix TARGET=vllm` tests the rest."""
 
 import importlib.util
-import subprocess
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -9,22 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
+from support.plugins import GLM, needless_imports
 
 import portable_nsa as nsa
 from portable_nsa.backends.shared import vendor
 from portable_nsa.integrations import plugins
 from portable_nsa.integrations.vllm import libraries, options, register
 
-GLM = {
-    "architectures": ["GlmMoeDsaForCausalLM"],
-    "num_attention_heads": 64,
-    "qk_nope_head_dim": 192,
-    "qk_rope_head_dim": 64,
-    "kv_lora_rank": 512,
-    "index_n_heads": 32,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-}
 USUAL = {"cache_config.user_specified_block_size": False, "parallel_config.pipeline_parallel_size": 1}
 
 
@@ -39,14 +29,7 @@ def objections(settings=(), dtype=torch.bfloat16, **model):
 
 
 def test_switched_off_it_imports_nothing_beyond_torch():
-    probe = (
-        "import os, sys, torch; before = set(sys.modules); os.environ.pop('PORTABLE_NSA', None);"
-        "from portable_nsa.integrations.vllm import register; register();"
-        "os.environ['PORTABLE_NSA'] = '0'; register(); print(*set(sys.modules) - before)"
-    )
-    loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"portable_nsa"}
-    assert not [name for name in loaded if name.startswith("portable_nsa.integrations.vllm.")]
+    assert needless_imports("vllm") == []
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 import os
 import sys
-import tomllib
 
 import pytest
 
-from .engines import ROOT, checkpoints, runs  # noqa: F401
+from ..engines import ENTRY_POINTS, declare
+from .engines import checkpoints, runs  # noqa: F401
 from .stand_ins import VENDOR
 
 # Unless told otherwise, vLLM reports its usage, and finds its own address by routing to a public one.
@@ -24,17 +24,11 @@ os.environ.update(PRIVATE | ON_A_CPU | {VENDOR: "nvidia"})
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
     """Declares pyproject.toml's plugin and the stand-ins, so that vLLM finds them in a bare checkout."""
-    general = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["vllm.general_plugins"]
     groups = {
-        "vllm.general_plugins": {"stand_ins": "ci.vllm.stand_ins:register", **general},
+        "vllm.general_plugins": {"stand_ins": "ci.vllm.stand_ins:register", **ENTRY_POINTS["vllm.general_plugins"]},
         "vllm.platform_plugins": {"wheel_on_cpu": "ci.vllm.stand_ins:platform"},
     }
-    folder = tmp_path_factory.mktemp("installed")
-    record = folder / "portable_nsa-0.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: portable-nsa\nVersion: 0\n")
-    lines = (line for name, points in groups.items() for line in (f"[{name}]", *map(" = ".join, points.items())))
-    (record / "entry_points.txt").write_text("\n".join(lines))
+    folder = declare(tmp_path_factory.mktemp("installed"), groups)
     sys.path.insert(0, str(folder))
     paths = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
     os.environ.update(PYTHONPATH=paths, VLLM_CACHE_ROOT=str(folder / "cache"), VLLM_CONFIG_ROOT=str(folder / "config"))
