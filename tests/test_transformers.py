@@ -316,3 +316,11 @@ def test_a_bad_option_changes_nothing(option):
 def test_another_model_is_refused():
     with pytest.raises(nsa.InputError, match="got Linear"):
         enable(torch.nn.Linear(1, 1))
+
+
+def test_the_transformers_that_sglang_pins_is_refused_by_its_version(monkeypatch):
+    """The extra allows it, so as not to replace it."""
+    model = pair("glm")[0]
+    monkeypatch.setattr("portable_nsa.integrations.transformers.model.transformers.__version__", "5.12.1")
+    with pytest.raises(nsa.UnsupportedError, match=r"transformers: expected 5\.17 or later, got 5\.12\.1"):
+        enable(model)
