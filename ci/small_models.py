@@ -18,31 +18,17 @@ YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
+_SMALL = {
+    **{"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    **{"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 128, "index_topk": TOPK},
+    **{"max_position_embeddings": 512, "initializer_range": 0.05, "bos_token_id": None, "eos_token_id": None},
+}
 
 
 def small_config(name, layers=2, **settings):
     """GLM's second layer shares the first one's selection."""
-    defaults = {
-        "vocab_size": 256,
-        "hidden_size": 256,
-        "intermediate_size": 256,
-        "moe_intermediate_size": 128,
-        "num_hidden_layers": layers,
-        "first_k_dense_replace": layers,
-        "n_routed_experts": 8,
-        "num_experts_per_tok": 2,
-        "n_group": 1,
-        "topk_group": 1,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 8,
-        "q_lora_rank": 128,
-        "index_topk": TOPK,
-        "max_position_embeddings": 512,
-        "initializer_range": 0.05,
-        "rope_parameters": dict(YARN),
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
+    defaults = _SMALL | {"num_hidden_layers": layers, "first_k_dense_replace": layers, "rope_parameters": dict(YARN)}
     if name == "glm":
         defaults["index_topk_pattern"] = "FS".ljust(layers, "F")[:layers]
     return getattr(transformers, f"{ARCHITECTURES[name]}Config")(**(defaults | settings))
@@ -53,6 +39,17 @@ def small_model(name, seed=0, **settings):
     config = small_config(name, **settings)
     torch.manual_seed(seed)
     return getattr(transformers, f"{ARCHITECTURES[name]}ForCausalLM")(config).eval()
+
+
+def small_glm_flash(layer_types, seed=0, **settings):
+    """GLM-5.3-Flash at its real head sizes, as the multimodal model that its checkpoints hold."""
+    text = _SMALL | {"num_hidden_layers": len(layer_types), "layer_types": layer_types}
+    text |= {"index_kpool": 4, "linear_num_heads": 1, "linear_head_dim": 32, "pad_token_id": None} | settings
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 1, "intermediate_size": 64}
+    vision |= {"projection_intermediate_size": 64, "out_hidden_size": text["hidden_size"]}
+    torch.manual_seed(seed)
+    config = transformers.Glm5NextConfig(text_config=text, vision_config=vision)
+    return randomised(transformers.Glm5NextForConditionalGeneration(config))
 
 
 _TINY = {

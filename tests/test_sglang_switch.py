@@ -1,27 +1,18 @@
 """The plugin's switch and its refusals, which need no SGLang. `make matrix TARGET=sglang` tests the rest."""
 
 import contextlib
-import subprocess
 import sys
 import types
 
 import pytest
+from support.plugins import GLM, needless_imports
 
 import portable_nsa as nsa
 from portable_nsa.cli.common import kernel_choice
 from portable_nsa.integrations import plugins
 from portable_nsa.integrations.sglang import kernels, options, register, releases
 
-GLM = {
-    "architectures": ["GlmMoeDsaForCausalLM"],
-    "num_attention_heads": 64,
-    "qk_nope_head_dim": 192,
-    "qk_rope_head_dim": 64,
-    "kv_lora_rank": 512,
-    "index_n_heads": 32,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-}
+FLASH = {"architectures": ["Glm5NextForConditionalGeneration"], "index_kpool": 4, "qk_rope_head_dim": 0}
 
 
 def model(**changes):
@@ -29,14 +20,7 @@ def model(**changes):
 
 
 def test_switched_off_it_imports_nothing_beyond_torch():
-    probe = (
-        "import os, sys, torch; before = set(sys.modules); os.environ.pop('PORTABLE_NSA', None);"
-        "from portable_nsa.integrations.sglang import register; register();"
-        "os.environ['PORTABLE_NSA'] = '0'; register(); print(*set(sys.modules) - before)"
-    )
-    loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"portable_nsa"}
-    assert not [name for name in loaded if name.startswith("portable_nsa.integrations.sglang.")]
+    assert needless_imports("sglang") == []
 
 
 @pytest.mark.parametrize(
@@ -81,11 +65,35 @@ def test_an_option_that_would_bypass_or_break_the_backend_is_refused(name, value
 
 @pytest.mark.parametrize(
     ("changes", "named"),
-    [({"architectures": ["LlamaForCausalLM"]}, "is a LlamaForCausalLM"), ({"index_topk": None}, "has no indexer")],
+    [
+        ({"architectures": ["LlamaForCausalLM"]}, "is a LlamaForCausalLM, not one of"),
+        ({"architectures": ["DeepseekV4ForCausalLM"]}, "DeepSeek-V4's family"),
+        ({"architectures": ["Dots3NoteForCausalLM"]}, "a backend of its own"),
+        ({"architectures": ["Ernie5_5_MoeForCausalLM"]}, "a backend of its own"),
+        ({"index_topk": None}, "has no indexer"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        (FLASH | {"qk_rope_head_dim": 64}, "RoPE beside pooled index keys"),
+        (FLASH | {"index_local_tokens": 8}, "index_local_tokens asks for forced picks"),
+    ],
 )
-def test_a_model_without_dsa_is_refused(changes, named):
+def test_a_model_that_it_cannot_serve_is_refused(changes, named):
     with pytest.raises(nsa.UnsupportedError, match=named):
         options.check({}, model(**changes))
+
+
+def test_only_pooled_keys_rule_out_separate_servers():
+    options.check({"disaggregation_mode": "decode"}, model())
+    options.check({"disaggregation_mode": "null"}, model(**FLASH))
+    with pytest.raises(nsa.UnsupportedError, match=r"--disaggregation-mode decode .* unfinished group"):
+        options.check({"disaggregation_mode": "decode"}, model(**FLASH))
+
+
+def test_a_multimodal_host_goes_by_its_language_model():
+    host = {"architectures": ["PixtralForConditionalGeneration"]}
+    mistral = model(architectures=["MistralLarge4ForCausalLM"], indexer_ssmax_scaling=True)
+    options.check({}, types.SimpleNamespace(**host, text_config=mistral))
+    with pytest.raises(nsa.UnsupportedError, match="indexer_ssmax_scaling asks for SSMax"):
+        options.check({}, types.SimpleNamespace(**host, text_config=model(indexer_ssmax_scaling=True)))
 
 
 @pytest.mark.parametrize(

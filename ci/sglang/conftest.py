@@ -1,12 +1,16 @@
+import contextlib
 import importlib.metadata
 import os
-import tomllib
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from . import stand_ins  # noqa: F401  before transformers or SGLang is imported
-from .engines import ROOT, runs  # noqa: F401
+from ..engines import ENTRY_POINTS, declare
+from . import stand_ins  # before transformers or SGLang is imported
+from .engines import MODELS, runs  # noqa: F401
+
+ATTENTION_RANKS = {"context limit": 8, "ragged": 8, "overlap": 1}  # DP attention gives a rank all heads
 
 
 @pytest.fixture(scope="session", autouse=True, params=[importlib.metadata.version("sglang")])
@@ -16,12 +20,11 @@ def release():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    """A folder with a checkpoint for each architecture."""
-    from ..small_models import ARCHITECTURES
+    """A folder with a checkpoint for each model that an engine runs."""
     from . import checkpoint
 
     folder = tmp_path_factory.mktemp("checkpoints")
-    for name in ARCHITECTURES:
+    for name in MODELS:
         checkpoint.write(folder / name, name)
     return folder
 
@@ -30,12 +33,7 @@ def checkpoints(tmp_path_factory):
 def installed(tmp_path_factory):
     """A folder for `sys.path` that declares pyproject.toml's plugin, so that SGLang finds it in a bare checkout."""
     group = "sglang.srt.plugins"
-    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][group]
-    record = tmp_path_factory.mktemp("installed") / "portable_nsa-0.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: portable-nsa\nVersion: 0\n")
-    (record / "entry_points.txt").write_text("\n".join([f"[{group}]", *(f"{k} = {v}" for k, v in points.items())]))
-    return record.parent
+    return declare(tmp_path_factory.mktemp("installed"), {group: ENTRY_POINTS[group]})
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +44,52 @@ def plugin():
     with mock.patch.dict(os.environ, PORTABLE_NSA="1"):
         register()
         yield
+
+
+@pytest.fixture
+def ranks(plugin):
+    """Gives this process a place among so many ranks of attention, once a launch is published."""
+    from sglang.srt.runtime_context import get_parallel
+
+    from .steps import finish_step
+
+    with contextlib.ExitStack() as stack:
+
+        def join(size, tp):
+            group = SimpleNamespace(world_size=size, rank_in_group=0, device_group=None, ca_comm=None)
+            groups = {"attn_tp_group": group, "tp_group": SimpleNamespace(**vars(group) | {"world_size": tp})}
+            stack.enter_context(get_parallel().override(attn_tp_size=size, attn_tp_rank=0, **groups))
+            if stand_ins.IS_OLD:
+                stack.enter_context(mock.patch("sglang.srt.distributed.parallel_state._TP", groups["tp_group"]))
+
+        yield join
+        finish_step()  # no test leaves a fault unraised, so SGLang's padding and warm-ups make none
+
+
+@pytest.fixture
+def rank_of(ranks, tmp_path):
+    from . import launches
+    from .rank import Rank
+
+    def make(launch, latent="plain"):
+        launches.publish(launches.documented()[launch], tmp_path)
+        ranks(ATTENTION_RANKS[launch], 8)
+        return Rank(tmp_path, latent)
+
+    return make
+
+
+@pytest.fixture
+def load(ranks, tmp_path):
+    """Takes a launch of one of models.py's models as far as its weights."""
+    from portable_nsa.integrations.sglang import takeover
+
+    from . import models
+
+    def runner_of(name, *more, tp=1):
+        runner = models.runner(name, tmp_path, f"--tp-size={tp}", *more)
+        ranks(tp, tp)
+        takeover._load_model(id, runner)
+        return runner
+
+    return runner_of

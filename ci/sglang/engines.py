@@ -1,20 +1,13 @@
 """The engines that test_engine.py judges. They start with the session, and run while the other tests do."""
 
-import json
 import os
-import signal
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
 
+from .. import engines
 from .stand_ins import IS_OLD
 
-ROOT = Path(__file__).resolve().parents[2]
 EAGLE = {
     "speculative_algorithm": "EAGLE",
     "speculative_num_steps": 3,
@@ -34,45 +27,21 @@ GPU_LAUNCHES = {
     "glm-raw-fp8-graphs": RAW_FP8,
 }
 LAUNCHES = GPU_LAUNCHES if torch.cuda.is_available() else CPU_LAUNCHES
+# GLM-5.3-Flash has pages of 256. The other settings keep its linear layer's states small, and its images out.
+FLASH = {"chunked_prefill_size": 256, "max_mamba_cache_size": 32, "enable_multimodal": False}
+FLASH |= {"mamba_radix_cache_strategy": "extra_buffer"}
+LAUNCHES |= {} if IS_OLD else {"flash-eagle": FLASH | EAGLE | EAGER, "flash-fp8": FLASH | FP8 | EAGER}
+MODELS = sorted({name.partition("-")[0] for name in LAUNCHES})
 REFUSED = {"deepseek-refused": {"enable_torch_compile": True}}
 
 
-class Run(NamedTuple):
-    status: int
-    log: str
-    rounds: list
-    expected: dict
-
-
 @pytest.fixture(scope="session", autouse=True)
-def runs(request, installed, tmp_path_factory):
-    """Starts the selected launches, as many at once as the cores allow."""
-    folder, launches = tmp_path_factory.mktemp("runs"), LAUNCHES | REFUSED
-    paths = [str(installed), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PORTABLE_NSA": "1", "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
-    environment["PORTABLE_NSA_SHARE"] = "always"  # these prompts are too short for it to pay
-    engines = []
+def runs(request, installed):
+    launches, paths = LAUNCHES | REFUSED, [str(installed), *filter(None, [os.environ.get("PYTHONPATH")])]
 
-    def run(name, checkpoints):
-        model, log, result = checkpoints / name.partition("-")[0], folder / f"{name}.log", folder / f"{name}.json"
-        command = [sys.executable, "-m", "ci.sglang.serve", model, result, json.dumps(launches[name])]
-        # Without a list of cores, SGLang wants a NUMA node for each rank on a CPU.
-        cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * launches[name].get("tp_size", 1))}
-        with log.open("w") as output:
-            engine = subprocess.Popen(
-                command, cwd=ROOT, env=environment | cores, stdout=output, stderr=output, process_group=0
-            )
-        engines.append(engine)
-        status = engine.wait()
-        rounds = json.loads(result.read_text()) if result.exists() else []
-        return Run(status, log.read_text(), rounds, json.loads((model / "expected.json").read_text()))
+    def variables(name):
+        cores = "|".join("0" * launches[name].get("tp_size", 1))  # or SGLang wants a NUMA node for each rank on a CPU
+        return {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "SGLANG_CPU_OMP_THREADS_BIND": cores}
 
-    selected = {item.callspec.params.get("name") for item in request.session.items if hasattr(item, "callspec")}
-    pool = ThreadPoolExecutor(os.cpu_count())
-    yield {
-        name: pool.submit(run, name, request.getfixturevalue("checkpoints")) for name in launches if name in selected
-    }
-    pool.shutdown(wait=False, cancel_futures=True)
-    for engine in engines:
-        if engine.poll() is None:
-            os.killpg(engine.pid, signal.SIGKILL)
+    with engines.started(request, "ci.sglang.serve", launches, variables) as runs:
+        yield runs

@@ -32,7 +32,6 @@ def documented() -> dict[str, list[str]]:
 
 def publish(command: list[str], folder: Path, *more: str, **model_settings: object) -> ServerArgs:
     """Makes this process one of the launch's. The model is a configuration alone, with the real attention sizes."""
-    start = command.index("python")
     name = "glm" if any("GLM" in word for word in command) else "deepseek"
     settings = REAL_SIZES[name] | {
         "architectures": [f"{ARCHITECTURES[name]}ForCausalLM"],
@@ -42,6 +41,12 @@ def publish(command: list[str], folder: Path, *more: str, **model_settings: obje
         "rope_parameters": YARN | {"original_max_position_embeddings": 65536},
     }
     small_config(name, **(settings | model_settings)).save_pretrained(folder)
+    return resolve(command, folder, *more)
+
+
+def resolve(command: list[str], folder: Path, *more: str) -> ServerArgs:
+    """The same, for the configuration that `folder` has."""
+    start = command.index("python")
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     platform = [f"--{key.replace('_', '-')}={value}" for key, value in PLATFORM.items()]

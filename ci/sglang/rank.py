@@ -28,19 +28,23 @@ class Rank:
         self.model = model = AutoConfig.from_pretrained(folder)
         self.heads = model.num_attention_heads // get_parallel().attn_tp_size
         dtype, width = LATENT_ROWS[latent]
-        self.runner = SimpleNamespace(
-            model_config=SimpleNamespace(hf_config=model),
-            kv_cache_dtype=dtype,
-            req_to_token_pool=ReqToTokenPool(ROWS, model.max_position_embeddings + 71, DEVICE, False),  # EAGLE's width
-            token_to_kv_pool=DSATokenToKVPool(SLOTS, PAGE, 512, dtype, 64, 1, DEVICE, 128, False, width),
-        )
-        self.table = self.runner.req_to_token_pool.req_to_token
-        # A page of zeros stands for all of a long prefix that no step stored.
-        self.table[1:] = SLOTS + torch.arange(self.table.shape[1], device=DEVICE) % PAGE
-        self._free = (torch.randperm(SLOTS // PAGE - 1) + 1).tolist()
+        pool = DSATokenToKVPool(SLOTS, PAGE, 512, dtype, 64, 1, DEVICE, 128, False, width)
+        self._start(model, pool, model.max_position_embeddings)
         self.keys, self._latents = (torch.zeros(SLOTS + PAGE, width, device=DEVICE) for width in (128, 576))
         self.layer = RadixAttention(self.heads, 576, SCALE, num_kv_heads=1, layer_id=0, v_head_dim=512)
         self.indexer = _indexer(model)
+
+    def _start(self, model, pool, context):
+        self.runner = SimpleNamespace(
+            model_config=SimpleNamespace(hf_config=model),
+            kv_cache_dtype=pool.dtype,
+            req_to_token_pool=ReqToTokenPool(ROWS, context + 71, DEVICE, False),  # EAGLE's width
+            token_to_kv_pool=pool,
+        )
+        self.table, self.page = self.runner.req_to_token_pool.req_to_token, pool.page_size
+        # A page of zeros stands for all of a long prefix that no step stored.
+        self.table[1:] = SLOTS + torch.arange(self.table.shape[1], device=DEVICE) % self.page
+        self._free = (torch.randperm(SLOTS // self.page - 1) + 1).tolist()
         self.backend = self.new_backend()
 
     def new_backend(self):
@@ -54,9 +58,9 @@ class Rank:
         rows = list(range(1, len(prefixes) + 1)) if rows is None else rows
         places = [(row, prefix + i) for row, prefix, n in zip(rows, prefixes, new_lens, strict=True) for i in range(n)]
         token_rows, positions = _integers(places).view(-1, 2).T.contiguous()
-        for row, page in {(row, position // PAGE) for row, position in places if row}:
-            if (entries := self.table[row, page * PAGE :][:PAGE])[0] >= SLOTS:
-                entries.copy_(self._free.pop() * PAGE + torch.arange(len(entries)))
+        for row, page in {(row, position // self.page) for row, position in places if row}:
+            if (entries := self.table[row, page * self.page :][: self.page])[0] >= SLOTS:
+                entries.copy_(self._free.pop() * self.page + torch.arange(len(entries)))
         slots = self.table[token_rows, positions]
         lengths = _integers(prefixes) + (0 if mode.is_target_verify() else _integers(new_lens))
         batch = ForwardBatch(mode, len(rows), token_rows, _integers(rows), lengths, slots.long(), None)

@@ -13,6 +13,8 @@ import types
 
 import torch
 
+from . import linear_layers
+
 # Without SGLANG_HOST_IP, SGLang finds its address by routing to a public one.
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 os.environ.update(SGLANG_PYSPY_DUMP_BEFORE_CRASH="0", SGLANG_CUDA_COREDUMP_BEFORE_CRASH="0")  # a minute's wait
@@ -89,6 +91,8 @@ def _prepare_cpu() -> None:
     parallel_state._is_cpu = True  # selects torch's own collectives
     for module in (cache_locs, spec_tree, eagle_utils):
         module._is_xpu = True  # selects SGLang's Triton kernels over its compiled ones
+    if not IS_OLD:
+        linear_layers.prepare()
 
 
 stand_in_for("torchvision")  # before transformers looks for it

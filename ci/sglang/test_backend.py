@@ -1,6 +1,5 @@
 """SGLang's own batches, pools, indexer and TBO preparer drive the plugin, on one rank of each documented launch."""
 
-import contextlib
 import copy
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +11,6 @@ from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa import dsa_indexer
-from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.model_executor.forward_batch_info import ForwardMode as Mode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import enable_breakable_cuda_graph
@@ -24,83 +22,11 @@ import portable_nsa as nsa
 from portable_nsa.integrations.sglang import indexer as plugin_indexer
 from portable_nsa.integrations.sglang import table
 
-from . import launches
-from .rank import DEVICE, DRAFTS, LATENT_ROWS, PAGE, SLOTS, Rank, verify_input
+from .rank import DEVICE, DRAFTS, LATENT_ROWS, PAGE, SLOTS, verify_input
 from .stand_ins import IS_OLD
+from .steps import Graph, finish_step, padding, split
 
-ATTENTION_RANKS = {"context limit": 8, "ragged": 8, "overlap": 1}  # DP attention gives a rank all heads
 LONG = 2100  # a prefix longer than top-k
-
-
-@pytest.fixture
-def rank_of(plugin, tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def make(launch, latent="plain"):
-            launches.publish(launches.documented()[launch], tmp_path)
-            group = SimpleNamespace(world_size=ATTENTION_RANKS[launch], device_group=None, ca_comm=None)
-            stack.enter_context(get_parallel().override(attn_tp_size=group.world_size, attn_tp_group=group))
-            return Rank(tmp_path, latent)
-
-        yield make
-        finish_step()  # no test leaves a fault unraised, so SGLang's padding and warm-ups make none
-
-
-def finish_step():
-    """As the scheduler ends a step: it waits for the tokens, and sends them."""
-    torch.cuda.synchronize()
-    SchedulerOutputStreamer.stream_output(mock.MagicMock(defer_outputs=False), [], False)
-
-
-class Graph:
-    """Captures a step as SGLang's runners do: on static buffers that hold padding. A CPU replays by rerunning it."""
-
-    def __init__(self, rank, backend, static):
-        self.rank, self.backend, self.static = rank, backend, static
-        halves = static.tbo_children
-        self.parts = list(zip(backend.children, halves, strict=True)) if halves else [(backend, static)]
-        self.inputs = [rank.inputs(len(batch.positions)) for _, batch in self.parts]
-        backend.init_cuda_graph_state(static.batch_size, len(static.positions))
-        backend.init_forward_metadata_out_graph(static, in_capture=True)
-        self.run()
-        if DEVICE == "cuda":
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                self.run()
-            self.run = graph.replay
-
-    def run(self):
-        self.backend.init_forward_metadata_in_graph(self.static)
-        self.results = [self.rank.forward(*part, inputs) for part, inputs in zip(self.parts, self.inputs, strict=True)]
-
-    def load(self, batch):
-        """All that the host does before a replay."""
-        static = self.static
-        for name in ("input_ids", "req_pool_indices", "seq_lens", "out_cache_loc", "positions"):
-            getattr(static, name).copy_(getattr(batch, name))
-        view = {name: getattr(static, name) for name in ("batch_size", "forward_mode", "req_pool_indices", "seq_lens")}
-        self.backend.init_forward_metadata_out_graph(
-            SimpleNamespace(**view, spec_info=batch.spec_info, seq_lens_cpu=None)
-        )
-
-    def replay(self, batch):
-        self.load(batch)
-        self.run()
-        for (_, part), inputs, result in zip(self.parts, self.inputs, self.results, strict=True):
-            self.rank.check(part, inputs, *result)
-
-
-def padding(rank, mode, requests, width):
-    return rank.batch(mode, [0] * requests, [width] * requests, [0] * requests)
-
-
-def split(backend, batch):
-    width = tbo.get_token_num_per_seq(batch.forward_mode, batch.spec_info)
-    tokens, lengths = len(batch.positions), batch.extend_seq_lens_cpu
-    batch.tbo_split_seq_index = tbo.compute_split_seq_index(batch.forward_mode, tokens, lengths, width)
-    with forward_context(ForwardContext(attn_backend=backend)):
-        tbo.TboForwardBatchPreparer.prepare(batch)
-    return batch
 
 
 @pytest.mark.parametrize("latent", LATENT_ROWS)

@@ -6,17 +6,18 @@ import re
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from ..small_models import ARCHITECTURES
-from .checkpoint import CONTEXT, NEW_TOKENS, verify_steps
-from .engines import LAUNCHES, REFUSED
+from .checkpoint import CONTEXT, NEW_TOKENS, model_of, verify_steps
+from .engines import LAUNCHES, MODELS, REFUSED
 
 TIMEOUT = 900  # seconds
 
 
 def finished(runs, name):
     run = runs[name].result(TIMEOUT)
-    assert run.status == 0 and len(run.rounds) == 2, run.log[-6000:]
+    assert run.status == 0 and len(run.found) == 2, run.log[-6000:]
     return run
 
 
@@ -24,18 +25,19 @@ def finished(runs, name):
 def test_greedy_tokens_are_those_of_transformers(runs, name):
     run = finished(runs, name)
     *whole, cut_short = run.expected["outputs"]
-    for *outputs, at_the_limit in ([request["output_ids"] for request in round_] for round_ in run.rounds):
+    for *outputs, at_the_limit in ([request["output_ids"] for request in round_] for round_ in run.found):
         assert outputs == whole
         assert at_the_limit == cut_short[: len(at_the_limit)]
         assert len(run.expected["prompts"][-1]) + len(at_the_limit) >= CONTEXT - 2  # SGLang keeps two positions back
     if "attn_dp_size" not in LAUNCHES[name]:  # there, a prompt's second visit goes to the other rank
-        assert all(request["meta_info"]["cached_tokens"] for request in run.rounds[1])
+        with_a_page = run.found[1][name.startswith("flash") :]  # the first prompt is shorter than its page
+        assert all(request["meta_info"]["cached_tokens"] for request in with_a_page)
 
 
 @pytest.mark.parametrize("name", [name for name in LAUNCHES if "eagle" in name])
 def test_exactly_the_right_drafts_are_accepted(runs, name):
     """The count holds only if the draft's attention is right too, at each of its steps."""
-    for request in (request for round_ in finished(runs, name).rounds for request in round_):
+    for request in (request for round_ in finished(runs, name).found for request in round_):
         assert request["meta_info"]["spec_verify_ct"] == verify_steps(len(request["output_ids"])) < NEW_TOKENS / 2
 
 
@@ -63,7 +65,7 @@ if torch.cuda.is_available():
 @pytest.mark.parametrize("name", REFUSED)
 def test_an_unsupported_option_stops_start_up_before_the_weights_load(runs, name):
     run = runs[name].result(TIMEOUT)
-    assert run.status != 0 and not run.rounds
+    assert run.status != 0 and not run.found
     assert "--enable-torch-compile asks for torch.compile" in run.log
     assert "Load weight begin" not in run.log
 
@@ -80,3 +82,20 @@ def test_a_wrong_selection_would_change_the_tokens(checkpoints, model):
     expected = json.loads((checkpoints / model / "expected.json").read_text())
     prompt, output = expected["prompts"][-1], expected["outputs"][-1]
     assert wrong(torch.tensor([prompt + output[:-1]])).logits[0, -NEW_TOKENS:].argmax(1).tolist() != output
+
+
+@pytest.mark.skipif("flash" not in MODELS, reason="0.5.17 has no GLM-5.3-Flash")
+def test_wrong_pooling_would_change_the_tokens(checkpoints):
+    """Here each place in a group gets the bias of the next."""
+    wrong, expected = model_of("flash", draft=False), json.loads((checkpoints / "flash" / "expected.json").read_text())
+    wrong.lm_head.weight.copy_(load_file(checkpoints / "flash" / "model.safetensors")["lm_head.weight"])
+    prompt, output = expected["prompts"][0], expected["outputs"][0]
+
+    def tokens():
+        return wrong(torch.tensor([prompt + output[:-1]])).logits[0, -NEW_TOKENS:].argmax(1).tolist()
+
+    assert tokens() == output
+    for name, bias in wrong.named_parameters():
+        if name.endswith("compress_ape"):
+            bias.copy_(bias.roll(1, 0))
+    assert tokens() != output

@@ -1,11 +1,16 @@
 """What the plugin accepts and refuses, and that it reads SGLang's pools as SGLang lays them out."""
 
 import importlib
+import importlib.metadata
+import itertools
+import tomllib
 from types import SimpleNamespace
 
 import pytest
 import sglang
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.runtime_context import get_context, get_exec, get_parallel
@@ -14,6 +19,7 @@ from transformers import AutoConfig
 import portable_nsa as nsa
 from portable_nsa.integrations.sglang import dense, indexer, options, pools, register, takeover
 
+from ..engines import ROOT
 from . import launches
 from .stand_ins import IS_OLD, PLATFORM
 
@@ -66,7 +72,7 @@ def test_kernels_that_cannot_serve_stop_the_launch_before_the_weights(plugin, tm
 )
 def test_the_layout_is_known_before_the_pool_exists(tmp_path, more, latent_format, promised):
     launches.publish(launches.documented()["context limit"], tmp_path, *more)
-    layout = pools.expected_layout()
+    layout = pools.expected_layout(AutoConfig.from_pretrained(tmp_path))
     assert (layout["latent_format"], layout["power_of_two_scales"]) == (latent_format, promised)
 
 
@@ -93,13 +99,24 @@ def test_a_scale_on_which_engines_disagree_is_left_to_sglang(plugin, tmp_path):
         nsa.Config.from_pretrained(tmp_path)
 
 
+def test_no_extra_would_replace_a_package_that_sglang_pins():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ours = map(Requirement, itertools.chain(project["dependencies"], *project["optional-dependencies"].values()))
+    theirs = map(Requirement, importlib.metadata.requires("sglang"))
+    bounds = [(canonicalize_name(each.name), bound) for each in theirs for bound in each.specifier]
+    pins = {name: bound.version for name, bound in bounds if bound.operator == "=="}
+    pinned = [(each, pins[name]) for each in ours if (name := canonicalize_name(each.name)) in pins]
+    assert {"flashinfer-python", "torch", "transformers"} <= {each.name for each, _ in pinned}
+    assert [(str(each), pin) for each, pin in pinned if pin not in each.specifier] == []
+
+
 def test_every_refused_option_is_one_of_sglangs(tmp_path):
     """A misspelt name would never refuse anything."""
     launches.publish(launches.documented()["ragged"], tmp_path)
     later = {"enable_kv_cache_sharding", "enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer"}
     later |= {"enable_nvidia_megakernel", "enable_amd_monokernel"}
     later |= {"cuda_graph_persistence", "speculative_draft_kv_cache_dtype"}
-    missing = options._OPTIONS.keys() - get_context().resolved_server_args_dict().keys()
+    missing = (options._OPTIONS | options._WITH_POOLED_KEYS).keys() - get_context().resolved_server_args_dict().keys()
     assert missing == (later if IS_OLD else {"enable_pdmux"})
 
 
@@ -210,7 +227,8 @@ def test_it_writes_the_bytes_that_sglangs_pool_would(tmp_path, monkeypatch, page
     theirs.set_index_k_scale_buffer(0, slots, codes, scales)
 
     attn = nsa.SparseAttention(nsa.Config.preset("glm-5"), device="cpu")
-    plan, wrapped = attn.plan(nsa.Batch.extend(slots[None], [0], [20], page_size=1)), pools.Pools(attn.config, ours)
+    plan = attn.plan(nsa.Batch.extend(slots[None], [0], [20], page_size=1))
+    wrapped = pools.Pools(attn.config, ours, model=None)
     attn.store(plan, wrapped.index(0, hadamard=False), None, keys)
     attn.store(plan, wrapped.latent(0), latent, None)
     assert torch.equal(ours.get_index_k_with_scale_buffer(0), theirs.get_index_k_with_scale_buffer(0))

@@ -21,7 +21,7 @@ _SCORE_A_HEAD, _TOPK = 0.19e-12, 2.3e-12
 _LATENCY, _NVLINK, _OTHER_LINK = 40e-6, 200e9, 15e9
 _LEAST_GAIN = 3  # times the exchange, which is only estimated
 
-# By their keys in a checkpoint's config. The engines' code for plain DSA has no way to hand these over.
+# By their keys in a checkpoint's config. An engine hands these over only in the architectures that are made for them.
 _FEATURES = {
     "index_kpool": "pooled index keys",
     "use_compressed_indexer": "pooled index keys",
@@ -98,7 +98,7 @@ def _try(config: nsa.Config, layout: Mapping[str, Any], **settings: Any) -> None
     """Takes a decode and a prefill step of padding through a cache of one page."""
     attn = nsa.SparseAttention(config, **settings)
     cache = nsa.Cache.allocate(config, 1, device=attn.device, **layout)
-    table = torch.zeros(1, 2 * config.topk // cache.page_size + 1, dtype=torch.int32, device=attn.device)
+    table = torch.zeros(1, 2 * config.max_picks // cache.page_size + 1, dtype=torch.int32, device=attn.device)
     row, heads = config.latent_dim + config.rope_dim, config.index_heads
     shapes = (config.heads, row), (row,), (heads, config.index_dim), (config.index_dim,), (heads,)
     for tokens in (1, 16):
@@ -129,24 +129,30 @@ def exchange_seconds(tokens: int, topk: int, ranks: int, nvlink: bool) -> float:
     return _LATENCY + (1 - 1 / ranks) * tokens * topk * 4 / (_NVLINK if nvlink else _OTHER_LINK)
 
 
-def config(model: Any, tp: int = 1) -> nsa.Config:
+def config(model: Any, tp: int = 1, without: Collection[str] = ()) -> nsa.Config:
     """From a transformers config. The engine rotates and has the scale, so the reader need not judge the RoPE block."""
-    return nsa.Config.from_pretrained(model.to_dict() | {"rope_parameters": None, "rope_scaling": None}, tp=tp)
+    left_out = dict.fromkeys(("rope_parameters", "rope_scaling", *without))
+    return nsa.Config.from_pretrained(model.to_dict() | left_out, tp=tp)
 
 
 def model_objections(model: Any, architectures: Collection[str]) -> Iterator[str]:
-    if (architecture := (model.architectures or ["model without an architecture"])[0]) not in architectures:
+    if (architecture := (model.architectures or ["model without an architecture"])[0]) in architectures:
+        yield from rule_objections(model)
+    else:
         yield f"the model is a {architecture}, not one of {', '.join(architectures)}"
-        return
-    if features := [f"the model's {key} asks for {what}" for key, what in _FEATURES.items() if _asks(model, key)]:
-        yield from features
+
+
+def rule_objections(model: Any, served: Collection[str] = (), without: Collection[str] = ()) -> Iterator[str]:
+    """To all that the config asks for beyond DeepSeek-V3.2's rules, but for the `served` keys."""
+    if asked := [key for key in _FEATURES if _asks(model, key) and key not in served]:
+        yield from (f"the model's {key} asks for {_FEATURES[key]}" for key in asked)
         return
     try:
-        geometry = config(model)
+        geometry = config(model, without=without)
     except nsa.InputError as error:
         yield str(error)
         return
-    for field in dataclasses.fields(geometry):  # the library's further rules need calls that no plugin makes
+    for field in () if served else dataclasses.fields(geometry):  # further rules need further calls
         if field.kw_only and (value := getattr(geometry, field.name)) != field.default:
             yield f"the model selects with {field.name}={value}, which the plugin does not serve"
 

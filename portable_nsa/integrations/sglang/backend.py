@@ -11,7 +11,7 @@ from torch import Tensor
 import portable_nsa as nsa
 
 from .. import plugins
-from . import faults, kernels, table, units
+from . import architectures, faults, kernels, table, units
 from .pools import Pools
 
 _GROUP = 8  # the most tokens that the library scores in one read of their keys
@@ -60,14 +60,17 @@ class Backend(base_attn_backend.AttentionBackend):
         self.runner_ids = getattr(model_runner, "runner_ids", None)
         # 0.5.17 sizes EAGLE's mask by this, and a request can run past the context as far as the table goes.
         self.max_context_len = self.req_to_token_pool.req_to_token.shape[1]
-        config = plugins.config(model_runner.model_config.hf_config, tp=get_parallel().attn_tp_size)
-        self.pools = Pools(config, self.token_to_kv_pool)
+        model = model_runner.model_config.hf_config
+        config = architectures.config(model, get_parallel().attn_tp_size)
+        self.pools = Pools(config, self.token_to_kv_pool, model)
+        self.max_picks, self._has_rope = config.max_picks, config.rope_dim > 0  # without it, SGLang passes empty parts
         self.table = table.of(self.req_to_token_pool, self.token_to_kv_pool.page_size)
         self._settings = settings(config, self.pools.layout, self.table.pages.device)
         self.batch_invariant = self._settings["batch_invariant"]
         self.attn = nsa.SparseAttention(config, **self._settings)
-        self._variants = {(config.scale, 0): self.attn}
-        self._sharing = plugins.sharing() if get_parallel().attn_tp_size > 1 else "never"
+        self._variants = {(config.scale, 0, config.heads): self.attn}
+        can_share = get_parallel().attn_tp_size > 1 and config.max_picks == config.topk  # no pooled or forced picks
+        self._sharing = plugins.sharing() if can_share else "never"
         self._draft_step = speculative_step_id
         self._graph_plans: dict[tuple[int, int], nsa.Plan] = {}
         self._all_positions: Tensor | None = None
@@ -94,7 +97,7 @@ class Backend(base_attn_backend.AttentionBackend):
         self.shares, self._all_positions = self._sharing == "always", None
 
     def _choose_prefill(self, forward_batch: Any, lengths: list[int]) -> None:
-        self.within_topk = max(lengths) <= self.attn.config.topk
+        self.within_topk = max(lengths) <= self.max_picks
         if self._sharing == "auto" and not self.within_topk:
             prefills = list(zip(lengths, forward_batch.extend_seq_lens_cpu, strict=True))
             self.shares = plugins.sharing_pays(self.attn.config, prefills, self.ranks.world_size, _nvlink(self.ranks))
@@ -153,17 +156,18 @@ class Backend(base_attn_backend.AttentionBackend):
         q_rope: Tensor | None = None,
         k_rope: Tensor | None = None,
         topk_indices: Tensor | None = None,
+        attn_sink: Tensor | None = None,
         **extras: Any,
     ) -> Tensor:
         """`q` is the absorbed query and `k` the latent. Each may hold its rotary part too."""
         if self.use_mha and topk_indices is None:
             dense: Tensor = self.dense.forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **extras)
             return dense
-        if asked := [name for name, value in extras.items() if value is not None and value is not False]:
+        if extras and (asked := [name for name, value in extras.items() if value is not None and value is not False]):
             raise nsa.UnsupportedError(f"portable_nsa does not serve attention with {', '.join(asked)}")
-        config = self.attn.config
+        heads = layer.tp_q_head_num
         if is_empty(forward_batch):
-            return q.new_zeros(len(q), config.heads, config.latent_dim)
+            return q.new_zeros(len(q), heads, self.attn.config.latent_dim)
         if topk_indices is None:
             raise nsa.InputError(f"topk_indices: layer {layer.layer_id} has no selection, its own or an earlier one")
         if save_kv_cache and k is not None:
@@ -171,29 +175,39 @@ class Backend(base_attn_backend.AttentionBackend):
         if self.selecting:
             torch.cuda.current_stream().wait_stream(self.selecting[0])
             self.selecting = None
-        attn, cache = self._variant(layer.scaling), self.pools.latent(layer.layer_id)
-        return attn.attend(self.plan, cache, _rows(q, q_rope, config.heads), topk_indices)
+        attn, cache = self.variant(layer.scaling, heads), self.pools.latent(layer.layer_id)
+        query = _rows(q, q_rope if self._has_rope else None, heads)
+        return attn.attend(self.plan, cache, query, topk_indices, sink=attn_sink)
 
     forward_extend = forward_decode = forward
 
     def store_latent(self, layer_id: int, latent: Tensor, rope: Tensor | None) -> None:
-        self.attn.store(self.plan, self.pools.latent(layer_id), _rows(latent, rope), None)
+        self.attn.store(self.plan, self.pools.latent(layer_id), _rows(latent, rope if self._has_rope else None), None)
 
     def select(
         self, cache: nsa.Cache, query: Tensor, weights: Tensor, receiving: bool, out: Tensor | None = None
     ) -> Tensor:
         """While a stage of a pipeline is `receiving` its next input, that takes a multiprocessor."""
-        attn, group = self._variant(self.attn.config.scale, receiving), self.ranks.device_group if self.shares else None
+        config, group = self.attn.config, self.ranks.device_group if self.shares else None
+        attn = self.variant(config.scale, config.heads, receiving)
         return attn.select(self.plan, cache, query, weights, out=out, group=group)
 
     def all_positions(self, rows: int) -> Tensor:
         """The picks of a step that is `within_topk`, which are the same in every layer."""
         if self._all_positions is None or len(self._all_positions) != rows:
-            last = torch.where(self.plan.slots >= 0, self.plan.positions, -1)[:rows]
-            last = torch.nn.functional.pad(last, (0, rows - len(last)), value=-1)
-            positions = torch.arange(self.attn.config.topk, dtype=torch.int32, device=last.device)
-            self._all_positions = torch.where(positions <= last.unsqueeze(1), positions, -1)
+            last = self.last_positions(rows)
+            positions = torch.arange(self.max_picks, dtype=torch.int32, device=last.device)
+            self._all_positions = torch.where(positions <= last, positions, -1)
         return self._all_positions
+
+    def last_positions(self, rows: int) -> Tensor:
+        """[rows, 1]: each token's own, or -1 for padding."""
+        last = torch.where(self.plan.slots >= 0, self.plan.positions, -1)[:rows]
+        return torch.nn.functional.pad(last, (0, rows - len(last)), value=-1).unsqueeze(1)
+
+    def pool(self, layer_id: int, values: Tensor, gates: Tensor, bias: Tensor) -> Tensor:
+        state = self.pools.state(layer_id, self.attn, len(self.table.pages))
+        return self.attn.pool(self.plan, state, values, gates, bias)
 
     def to_batch(self, forward_batch: Any, pages: Tensor | None = None) -> nsa.Batch:
         """Converts SGLang's `seq_lens`, whose meaning changes with the mode. It reads nothing from the device."""
@@ -222,11 +236,11 @@ class Backend(base_attn_backend.AttentionBackend):
         plugins.watch(self.attn, plan)
         return plan
 
-    def _variant(self, scale: float, more_reserved: int = 0) -> nsa.SparseAttention:
-        """The layer's own scale is the authority. `self.attn` still makes every plan, and so hears of every fault."""
-        key = scale, units.reserved(self.attn.device) + more_reserved
+    def variant(self, scale: float, heads: int, more_reserved: int = 0) -> nsa.SparseAttention:
+        """A layer has its own scale and heads. `self.attn` still makes every plan, and so hears of every fault."""
+        key = scale, units.reserved(self.attn.device) + more_reserved, heads
         if key not in self._variants:
-            config = dataclasses.replace(self.attn.config, scale=scale)
+            config = dataclasses.replace(self.attn.config, scale=scale, heads=heads)
             self._variants[key] = nsa.SparseAttention(config, **self._settings, reserved_units=key[1])
         return self._variants[key]
 

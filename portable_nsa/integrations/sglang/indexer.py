@@ -1,4 +1,4 @@
-"""Methods for SGLang's `Indexer`. Its projections, norm, RoPE and fused key writer stay. Selection is the library's."""
+"""Methods for SGLang's indexers. Their projections, norm, RoPE and fused key writer stay. The library selects."""
 
 import functools
 from typing import Any
@@ -15,11 +15,13 @@ from torch import Tensor
 
 import portable_nsa as nsa
 
-from . import releases
+from . import fusions, pooled, releases
 from .backend import Backend, is_empty
 
 # On gfx950 a fused norm hands over (fp8, scales, bf16).
 Hidden = Tensor | tuple[Tensor, ...]
+_KNOWS_SSMAX = hasattr(dsa_indexer.Indexer, "_apply_ssmax_to_head_gates")  # from 1.0.1 on
+_KNOWS_ROCM_FUSIONS = hasattr(dsa_indexer.Indexer, "_aiter_fused_fp8_prepare_and_store")  # likewise
 
 
 def forward(
@@ -34,10 +36,10 @@ def forward(
 ) -> Tensor | None:
     """Stores the step's keys, and gives each token's picks as positions in its request."""
     if use_cuda_graph and is_in_breakable_cuda_graph():
-        picks = q_lora.new_empty((len(q_lora) * return_indices, indexer.index_topk), dtype=torch.int32)
+        picks = q_lora.new_empty((len(q_lora) * return_indices, _width(indexer)), dtype=torch.int32)
         _between_graphs(indexer, *key_and_weights(indexer, x, positions), q_lora, positions, layer_id, picks)
     elif is_empty(forward_batch):
-        picks = q_lora.new_full((len(q_lora), indexer.index_topk), -1, dtype=torch.int32)
+        picks = q_lora.new_full((len(q_lora), _width(indexer)), -1, dtype=torch.int32)
     else:
         backend, cache = _backend_and_cache(indexer, forward_batch, layer_id)
         if not return_indices or backend.within_topk:
@@ -45,6 +47,8 @@ def forward(
             if not return_indices:
                 return None
             picks = backend.all_positions(len(q_lora))
+        elif _KNOWS_ROCM_FUSIONS and (fused := fusions.prologue(indexer, x, q_lora, positions, forward_batch, cache)):
+            picks = backend.select(backend.pools.index(layer_id, False), *fused, indexer.logits_with_pp_recv)
         elif _has_second_stream(indexer, len(q_lora)):
             picks = _on_two_streams(indexer, x, q_lora, positions, forward_batch, layer_id)
         else:
@@ -81,6 +85,11 @@ def _between_graphs(
         picks.copy_(backend.all_positions(len(picks)))
     elif len(picks):
         backend.select(cache, _query(indexer, q_lora, positions), weights, indexer.logits_with_pp_recv, out=picks)
+
+
+def _width(indexer: Any) -> int:
+    width: int = indexer.topk_output_width if isinstance(indexer, pooled.CLASSES) else indexer.index_topk
+    return width
 
 
 def _has_second_stream(indexer: Any, tokens: int) -> bool:
@@ -124,11 +133,15 @@ def key_and_weights(indexer: Any, x: Hidden, positions: Tensor) -> tuple[Tensor,
     if not indexer.use_dsa_indexer_fusion:
         return _key(indexer, x, positions), _head_weights(indexer, x)
     key, weights = indexer.wk_weights_proj(x)[0].split([indexer.head_dim, indexer.n_heads], dim=1)
+    if _KNOWS_SSMAX and indexer.ssmax_scaling_s is not None:  # SGLang has checked that the factor is positive
+        weights = weights * torch.addcmul(indexer.ssmax_scaling_b, positions.log1p()[:, None], indexer.ssmax_scaling_s)
     return key if _has_fused_writer(indexer) else _finish_key(indexer, key, positions), weights
 
 
 def _key(indexer: Any, x: Hidden, positions: Tensor) -> Tensor:
-    return _finish_key(indexer, indexer.wk(_unquantised(x))[0], positions)
+    """What `_store` takes. A pooled key depends on the step's plan, so it is made there, from the hidden states."""
+    x = _unquantised(x)
+    return x if isinstance(indexer, pooled.CLASSES) else _finish_key(indexer, indexer.wk(x)[0], positions)
 
 
 def _finish_key(indexer: Any, projected: Tensor, positions: Tensor) -> Tensor:
@@ -149,6 +162,7 @@ def _store(indexer: Any, key: Tensor, positions: Tensor, forward_batch: Any, lay
         indexer._fused_k_prepare_and_store(key, positions, forward_batch, layer_id, None, out_cache_loc=slots)
     else:
         backend, cache = _backend_and_cache(indexer, forward_batch, layer_id)
+        key = pooled.keys(indexer, key, backend) if isinstance(indexer, pooled.CLASSES) else key
         backend.attn.store(backend.plan, cache, None, key)
 
 
@@ -160,8 +174,10 @@ def _query(indexer: Any, q_lora: Tensor, positions: Tensor) -> Tensor:
 
 def _head_weights(indexer: Any, x: Tensor) -> Tensor:
     """By SGLang's own methods, which on CUDA keep the product in fp32 where the module would round it to bf16."""
-    if getattr(indexer.weights_proj, "set_lora", False):  # those methods read only the base weight
-        weights: Tensor = indexer.weights_proj(x)[0]
+    if isinstance(indexer, pooled.CLASSES):
+        weights: Tensor = indexer._project_head_gates(x)
+    elif getattr(indexer.weights_proj, "set_lora", False):  # those methods read only the base weight
+        weights = indexer.weights_proj(x)[0]
     elif not hasattr(indexer, "_project_head_gates"):  # 0.5.17
         weights = indexer._weights_proj_bf16_in_fp32_out(x)
     else:

@@ -1,14 +1,14 @@
-"""Which of SGLang's models and launch options the plugin can serve."""
+"""Which of SGLang's launch options the plugin can serve."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import plugins
-
-ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
+from . import architectures
 
 # Each option's supported values besides None, and what any other value asks for. An option that a version lacks passes.
-_OPTIONS: dict[str, tuple[tuple[object, ...], str]] = {
+_Options = dict[str, tuple[tuple[object, ...], str]]
+_OPTIONS: _Options = {
     "attention_backend": (("dsa", "nsa"), "another attention backend"),
     "prefill_attention_backend": (("dsa", "nsa"), "another attention backend"),
     "decode_attention_backend": (("dsa", "nsa"), "another attention backend"),
@@ -34,18 +34,22 @@ _OPTIONS: dict[str, tuple[tuple[object, ...], str]] = {
     "cuda_graph_backend_decode": (("full", "disabled"), "decode graphs in pieces"),
     "cuda_graph_persistence": ((), "saved graphs, which would outlive their plans"),
 }
+_WITH_POOLED_KEYS: _Options = {
+    "disaggregation_mode": (("null",), "a request's unfinished group of index keys to pass between servers"),
+}
 
 
 def check(arguments: Mapping[str, Any], model: Any) -> None:
     """Raises for all that is unsupported in SGLang's resolved arguments and in the target's transformers config."""
-    plugins.refuse([*plugins.model_objections(model, ARCHITECTURES), *_option_objections(arguments)])
+    options = _OPTIONS | (_WITH_POOLED_KEYS if architectures.pools_keys(model) else {})
+    plugins.refuse([*architectures.objections(model), *_option_objections(arguments, options)])
 
 
-def _option_objections(arguments: Mapping[str, Any]) -> Iterator[str]:
+def _option_objections(arguments: Mapping[str, Any], options: _Options) -> Iterator[str]:
     values = dict(arguments)
     if graphs := values.get("cuda_graph_config"):  # it overrides the flag
         decode = graphs["decode"]
         values["cuda_graph_backend_decode"] = decode["backend"] if isinstance(decode, Mapping) else decode.backend
-    for name, (supported, feature) in _OPTIONS.items():
+    for name, (supported, feature) in options.items():
         if (value := values.get(name)) not in (None, *supported):
             yield f"--{name.replace('_', '-')}{'' if value is True else f' {value}'} asks for {feature}"

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from . import faults
@@ -38,3 +39,37 @@ def replay(original: Callable[..., None], backends: Any, view: Any) -> None:
         return
     for half in backends.children:
         faults.check(half.attn)
+
+
+def allow_shared_picks(original: Callable[..., None], server_args: Any, hf_config: Any) -> None:
+    """SGLang refuses models that share picks, since it drops them. Here only a pipeline's next stage would get none."""
+    if server_args.pp_size > 1:
+        original(server_args, hf_config)
+
+
+def keep_picks(original: Callable[..., Any], attention: Any, state: Any) -> Any:
+    """Wraps attention's `forward_core`. The first layers run on the whole step, and their picks serve both halves."""
+    result = original(attention, state)
+    picks = result[1] if attention.next_skip_topk and isinstance(result, tuple) else None
+    if picks is not None:  # a dense or an empty step has none
+        batch = state[2]
+        if batch.tbo_parent_token_range:
+            batch.shared_picks = picks
+        for half in batch.tbo_children or ():
+            half.shared_picks = picks[slice(*half.tbo_parent_token_range)]
+    return result
+
+
+def prepare_with_picks(original: Callable[..., None], attention: Any, state: Any) -> None:
+    """Wraps attention's `op_prepare`, which starts a layer for one half."""
+    half = state.forward_batch
+    picks = getattr(half, "shared_picks", None) if attention.skip_topk else None
+    if picks is None:
+        original(attention, state)
+        return
+    if padding := len(state.positions) - len(picks):
+        picks = torch.nn.functional.pad(picks, (0, 0, 0, padding), value=-1)
+    hidden = state.pop("hidden_states_after_comm_pre_attn")
+    state.attn_intermediate_state = attention.forward_prepare(
+        state.positions, hidden, half, state.zero_allocator, prev_topk_indices=picks
+    )

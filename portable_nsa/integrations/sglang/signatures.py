@@ -7,6 +7,7 @@ from portable_nsa import UnsupportedError
 
 _BACKEND = "layers.attention.dsa_backend:DeepseekSparseAttnBackend."
 _INDEXER = "layers.attention.dsa.dsa_indexer:Indexer."
+_POOLED = "layers.attention.dsa.dsa_indexer_kpool:IndexerKPool."
 _MLA = "models.deepseek_v2:DeepseekV2AttentionMLA."
 _TBO = "batch_overlap.two_batch_overlap:"
 _ATTEND = (
@@ -29,11 +30,18 @@ KNOWN = {
     "layers.attention.dsa_backend:DeepseekSparseAttnMultiStepBackend.__init__": f"model_runner {_DRAFT}",
     _INDEXER + "forward_cuda": "x q_lora positions forward_batch layer_id return_indices | use_cuda_graph",
     _INDEXER + "forward_k_only": "| x positions forward_batch layer_id",
+    _POOLED + "forward_cuda": "| x q_lora positions forward_batch layer_id return_indices use_cuda_graph",
+    _POOLED + "forward_k_only": "| x positions forward_batch layer_id",
     _INDEXER + "_fused_k_prepare_and_store": "key_raw positions forward_batch layer_id act_quant out_cache_loc",
+    _INDEXER + "_aiter_fused_fp8_prepare_and_store": "| x q_lora positions forward_batch layer_id num_tokens",
+    "layers.attention.dsa.gfx950_fused_indexer:Gfx950FusedIndexer._constants": "|",
     "layers.attention.dsa.dsa_indexer:can_use_dsa_fused_store": "key_dtype indices_dtype page_size",
     _MLA + "_fuse_rope_for_trtllm_mla": "forward_batch",
     _MLA + "_skip_rope_for_dsa_tilelang_fused": "",
     _MLA + "_set_mla_kv_buffer": "latent_cache kv_a k_pe forward_batch",
+    _MLA + "forward_core": "intermediate_state",
+    _MLA + "op_prepare": "state",
+    "arg_groups.model_hook:_validate_dsa_tbo_index_sharing": "| server_args hf_config",
     "layers.deep_gemm_wrapper:configure_deep_gemm_num_sms": "num_sms",
     "model_executor.model_runner:ModelRunner.load_model": "",
     "model_executor.model_runner:ModelRunner.init_attention_backends": "",
@@ -47,16 +55,20 @@ KNOWN = {
         "reqs return_logprob skip_req"
     ),
 }
+HY4_FLASH = {
+    f"models.hunyuan_v4_flash:{name}.forward": "x q_lora positions forward_batch layer_id return_indices"
+    for name in ("FlashIndexPool", "FlashWindowIndexer")
+}
 
 
-def check() -> None:
+def check(functions: dict[str, str] = KNOWN) -> None:
     """Raises with every function that this SGLang lacks, or gives other parameters."""
     changed = []
-    for path, known in KNOWN.items():
+    for path, known in functions.items():
         old, _, added = (part.split() for part in known.partition("|"))
         try:
             function = pkgutil.resolve_name(f"sglang.srt.{path}")
-        except AttributeError:
+        except (AttributeError, ModuleNotFoundError):
             changed += [] if known.startswith("|") else [f"{path} is missing"]
             continue
         found = [name for name in inspect.signature(function).parameters if name != "self"]
