@@ -1,6 +1,7 @@
 """SGLang's own batches, pools, indexer and TBO preparer drive the plugin, on one rank of each documented launch."""
 
 import copy
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,6 +28,13 @@ from .stand_ins import IS_OLD
 from .steps import Graph, finish_step, padding, split
 
 LONG = 2100  # a prefix longer than top-k
+
+
+def step_in_halves(rank, batch, backend):
+    backend.init_forward_metadata(batch)
+    for child, half in zip(backend.children, batch.tbo_children, strict=True):
+        if len(half.positions):  # the model skips an empty half
+            rank.step(half, child, planned=True)
 
 
 @pytest.mark.parametrize("latent", LATENT_ROWS)
@@ -57,9 +65,7 @@ def test_tbo_splits_a_verify_step_without_host_lengths(rank_of):
     halves = split(backend, batch).tbo_children
     assert [half.spec_info.draft_token.tolist() for half in halves] == [[0, 1, 2, 3], [*range(4, 12)]]
     assert batch.seq_lens_cpu is None and batch.spec_info.custom_mask is not None
-    backend.init_forward_metadata(batch)
-    for child, half in zip(backend.children, halves, strict=True):
-        rank.step(half, child, planned=True)
+    step_in_halves(rank, batch, backend)
 
 
 def test_a_tbo_graph_replays_without_host_lengths(rank_of):
@@ -93,10 +99,7 @@ def test_tbo_halves(rank_of, mode, new_lens, first_half):
         (mode, sum(new_lens)),
         (mode, first_half),
     ]
-    backend.init_forward_metadata(batch)
-    for child, half in zip(backend.children, halves, strict=True):
-        if len(half.positions):  # the model skips an empty half
-            rank.step(half, child, planned=True)
+    step_in_halves(rank, batch, backend)
 
 
 @pytest.mark.parametrize(("mode", "width"), [(Mode.DECODE, 1), (Mode.DRAFT_EXTEND_V2, DRAFTS)])
@@ -155,13 +158,48 @@ def test_keys_and_head_weights_may_come_from_one_projection(rank_of):
     assert torch.cosine_similarity(stored.view(torch.float8_e4m3fn).float(), rank.keys[batch.out_cache_loc]) > 0.99
 
 
+def as_on_cuda(rank, monkeypatch):
+    """On a CPU, moves the indexer to SGLang's CUDA path, with torch for its kernels."""
+
+    def rotate(rows):
+        matrix = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]]) / 2**0.5] * 7)
+        return (rows.float() @ matrix).to(rows.dtype)
+
+    def write(keys, pages, slots, page_size):
+        assert (keys.dtype, slots.dtype, keys.shape) == (torch.bfloat16, torch.int64, (len(slots), 128))
+        scales, place = keys.float().abs().amax(1).clamp(min=1e-4) / 448, (slots // page_size, slots % page_size)
+        codes = (keys / scales.unsqueeze(1)).to(torch.float8_e4m3fn).view(torch.uint8)
+        pages[:, : 128 * page_size].unflatten(1, (-1, 128))[place] = codes
+        pages[:, 128 * page_size :].view(torch.float32)[place] = scales
+
+    if DEVICE == "cpu":  # whose mm has no out_dtype
+        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype=torch.bfloat16: (a.float() @ b.float()).to(out_dtype))
+        facts = {"_is_cuda": True, "can_use_dsa_fused_store": lambda *_: True}
+        for name, value in (facts | {"rotate_activation": rotate, "fused_store_index_k_cache": write}).items():
+            monkeypatch.setattr(dsa_indexer, name, value)
+    return rank
+
+
+@pytest.mark.parametrize("kind", ["graph", "prefill graph", "halves"])
+def test_on_cuda_sglang_rounds_deepseeks_keys_with_its_free_scales(rank_of, monkeypatch, kind):
+    rank = as_on_cuda(rank_of("overlap"), monkeypatch)
+    prefixes = rank.fill(LONG, 9, last=LONG)  # so that keys which are rotated wrongly change the picks
+    batch = rank.batch(Mode.DECODE, prefixes, [1, 1]) if kind == "graph" else rank.batch(Mode.EXTEND, prefixes, [9, 4])
+    if kind == "graph":
+        Graph(rank, rank.backend, padding(rank, Mode.DECODE, 2, 1)).replay(batch)
+    elif kind == "prefill graph":
+        replay_prefill(rank, batch)
+    else:
+        step_in_halves(rank, split(backend := rank.new_tbo_backend(), batch), backend)
+    pages, slots = rank.runner.token_to_kv_pool.get_index_k_with_scale_buffer(0), batch.out_cache_loc
+    codes = pages[:, : 128 * PAGE].unflatten(1, (PAGE, 128))[slots // PAGE, slots % PAGE]
+    assert (codes.view(torch.float8_e4m3fn).float().abs().amax(1) == 448).all()
+
+
 @pytest.mark.parametrize("variant", ["fp32", "lora", *([] if IS_OLD else ["bf16_head_gate"])])
 def test_head_weights_are_those_of_stock_on_cuda(rank_of, monkeypatch, variant):
-    rank = rank_of("ragged")
+    rank = as_on_cuda(rank_of("ragged"), monkeypatch)
     indexer, batch, inputs = rank.indexer, rank.batch(Mode.EXTEND, [LONG], [5]), rank.inputs(5)
-    if DEVICE == "cpu":  # whose mm has no out_dtype
-        monkeypatch.setattr(dsa_indexer, "_is_cuda", True)
-        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype=torch.bfloat16: (a.float() @ b.float()).to(out_dtype))
     indexer.bf16_head_gate = variant == "bf16_head_gate"
     expected = indexer._project_and_scale_head_gates(inputs.x)
     if variant == "lora":
@@ -300,10 +338,13 @@ def test_a_prefill_within_top_k_has_no_index_query(rank_of, prefix, queried):
 
 @pytest.mark.parametrize("prefix", [100, LONG])
 def test_a_prefill_graph_gets_its_picks_at_each_replay(rank_of, prefix):
-    """As SGLang's runner does, it pads the tensors, and gives the real batch to what runs between the graphs."""
     rank = rank_of("context limit")
-    batch, inputs = rank.batch(Mode.EXTEND, [*rank.fill(prefix), 0], [9, 4]), rank.inputs(16)
-    static = copy.copy(batch)
+    replay_prefill(rank, rank.batch(Mode.EXTEND, [*rank.fill(prefix), 0], [9, 4]))
+
+
+def replay_prefill(rank, batch):
+    """As SGLang's runner does, it pads 13 tokens to 16, and gives the real batch to what runs between the graphs."""
+    static, inputs = copy.copy(batch), rank.inputs(16)
     static.positions, static.out_cache_loc = (pad(each, (0, 3)) for each in (batch.positions, batch.out_cache_loc))
     rank.backend.init_forward_metadata(batch)
     with (

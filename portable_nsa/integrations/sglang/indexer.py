@@ -1,4 +1,4 @@
-"""Methods for SGLang's indexers. Their projections, norm, RoPE and fused key writer stay. The library selects."""
+"""Methods for SGLang's indexers. Their projections, norm, RoPE and CUDA key writers stay. The library selects."""
 
 import functools
 from typing import Any
@@ -135,7 +135,7 @@ def key_and_weights(indexer: Any, x: Hidden, positions: Tensor) -> tuple[Tensor,
     key, weights = indexer.wk_weights_proj(x)[0].split([indexer.head_dim, indexer.n_heads], dim=1)
     if _KNOWS_SSMAX and indexer.ssmax_scaling_s is not None:  # SGLang has checked that the factor is positive
         weights = weights * torch.addcmul(indexer.ssmax_scaling_b, positions.log1p()[:, None], indexer.ssmax_scaling_s)
-    return key if _has_fused_writer(indexer) else _finish_key(indexer, key, positions), weights
+    return key if _has_cuda_writer(indexer, key) else _finish_key(indexer, key, positions), weights
 
 
 def _key(indexer: Any, x: Hidden, positions: Tensor) -> Tensor:
@@ -147,23 +147,28 @@ def _key(indexer: Any, x: Hidden, positions: Tensor) -> Tensor:
 def _finish_key(indexer: Any, projected: Tensor, positions: Tensor) -> Tensor:
     key: Tensor = indexer.k_norm(projected.contiguous())
     _apply_rope(indexer, positions, key.unsqueeze(1))
+    if _has_cuda_writer(indexer, key):  # the library's `store` would rotate for itself
+        key = indexer._maybe_rotate(key)
     return key
 
 
-def _has_fused_writer(indexer: Any) -> bool:
-    """One kernel of SGLang's then takes the projection through the norm and RoPE into the cache."""
-    fuses = indexer.use_dsa_indexer_fusion and dsa_indexer._is_cuda
-    return bool(fuses and dsa_indexer.can_use_dsa_fused_store(torch.bfloat16, torch.int64, 64))
+def _has_cuda_writer(indexer: Any, key: Tensor) -> bool:
+    """SGLang's kernels round keys with free scales, so more finely than `store` does with its powers of two."""
+    fits = dsa_indexer._is_cuda and key.dtype == torch.bfloat16 and not isinstance(indexer, pooled.CLASSES)
+    return bool(fits and dsa_indexer.can_use_dsa_fused_store(torch.bfloat16, torch.int64, 64))
 
 
 def _store(indexer: Any, key: Tensor, positions: Tensor, forward_batch: Any, layer_id: int) -> None:
-    if _has_fused_writer(indexer):
-        slots = forward_batch.out_cache_loc[: len(key)].contiguous()
-        indexer._fused_k_prepare_and_store(key, positions, forward_batch, layer_id, None, out_cache_loc=slots)
-    else:
+    if not _has_cuda_writer(indexer, key):
         backend, cache = _backend_and_cache(indexer, forward_batch, layer_id)
         key = pooled.keys(indexer, key, backend) if isinstance(indexer, pooled.CLASSES) else key
         backend.attn.store(backend.plan, cache, None, key)
+        return
+    slots = forward_batch.out_cache_loc[: len(key)].contiguous()
+    if indexer.use_dsa_indexer_fusion:  # one kernel takes the projection through the norm and RoPE into the cache
+        indexer._fused_k_prepare_and_store(key, positions, forward_batch, layer_id, None, out_cache_loc=slots)
+    else:
+        indexer._store_index_k_cache(forward_batch, layer_id, key, out_cache_loc=slots)
 
 
 def _query(indexer: Any, q_lora: Tensor, positions: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """SGLang's `IndexerKPool`, which keeps one index key for a group of tokens, as GLM-5.3-Flash does."""
 
-import contextlib
+import importlib.util
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from .backend import Backend
 
 CLASSES: tuple[Any, ...] = ()
-with contextlib.suppress(ModuleNotFoundError):  # 0.5.17 has none
+if importlib.util.find_spec("sglang.srt.layers.attention.dsa.dsa_indexer_kpool"):  # 0.5.17 has none
     from sglang.srt.layers.attention.dsa.dsa_indexer_kpool import IndexerKPool
 
     CLASSES = (IndexerKPool,)

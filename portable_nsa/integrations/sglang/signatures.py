@@ -33,6 +33,8 @@ KNOWN = {
     _POOLED + "forward_cuda": "| x q_lora positions forward_batch layer_id return_indices use_cuda_graph",
     _POOLED + "forward_k_only": "| x positions forward_batch layer_id",
     _INDEXER + "_fused_k_prepare_and_store": "key_raw positions forward_batch layer_id act_quant out_cache_loc",
+    _INDEXER + "_store_index_k_cache": "forward_batch layer_id key act_quant out_cache_loc",
+    _INDEXER + "_maybe_rotate": "x",
     _INDEXER + "_aiter_fused_fp8_prepare_and_store": "| x q_lora positions forward_batch layer_id num_tokens",
     "layers.attention.dsa.gfx950_fused_indexer:Gfx950FusedIndexer._constants": "|",
     "layers.attention.dsa.dsa_indexer:can_use_dsa_fused_store": "key_dtype indices_dtype page_size",
