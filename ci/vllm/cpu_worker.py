@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, which runs its GPU model runner. Torch stands in for the compiled linear layers and experts.
+"""vLLM's CPU worker, which runs its GPU model runner. Torch stands in for the compiled kernels.
 
 vLLM's Triton kernels, the fused cache writer among them, run in the interpreter.
 """
@@ -6,6 +6,7 @@ vLLM's Triton kernels, the fused cache writer among them, run in the interpreter
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  # it must come first
 
 import contextlib
+import itertools
 
 import torch
 from vllm.model_executor.layers import utils
@@ -34,11 +35,21 @@ def _experts(out, x, w13, w2, w13_bias, w2_bias, weights, ids, *options):
     out.copy_(torch.einsum("tki,tkhi,tk->th", torch.nn.functional.silu(gate) * up, w2[ids], weights.to(x.dtype)))
 
 
+def _gather_fp8_rows(cache, out, table, out_starts, requests, starts, *host_cache):
+    for request, (first, stop) in enumerate(itertools.pairwise(out_starts.tolist())):
+        positions = starts[request] + torch.arange(stop - first)
+        codes, scales, rope = cache[table[request, positions // 64], positions % 64].split([512, 16, 128], dim=1)
+        latent = codes.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, dim=1)
+        out[first:stop] = torch.cat((latent, rope.view(torch.bfloat16)), dim=1)
+
+
 interpreter.install()  # or casts to bf16 and fp8 are misrounded
 utils.dispatch_cpu_unquantized_gemm = _plain_linear
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
 torch.ops._C.cpu_fused_moe = _experts
+torch.ops._C_cache_ops.cp_gather_and_upconvert_fp8_kv_cache = _gather_fp8_rows
+torch.cuda.is_current_stream_capturing = lambda: False
 
 # For dual-batch overlap, whose threads then take turns as they do on a GPU.
 ubatch_utils.create_sm_control_context = lambda config: contextlib.nullcontext()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import torch
 
 DEFAULTS = {
     "skip_tokenizer_init": True,
@@ -17,7 +18,10 @@ DEFAULTS = {
     "max_num_batched_tokens": 72,  # so a prompt is cut, and its chunks share steps with decodes
     "kv_cache_memory_bytes": 8 << 20,
     "disable_log_stats": False,
+    "max_logprobs": -1,
 }
+# Within top-k, so they attend densely. On a GPU the last is cut, and its rest has a context.
+SHORT_LENS = (21, 30, 31) if torch.cuda.is_available() else (21,)
 
 
 def main(checkpoint: Path, result: Path, arguments: dict[str, object]) -> None:
@@ -30,12 +34,18 @@ def main(checkpoint: Path, result: Path, arguments: dict[str, object]) -> None:
     outputs = llm.generate(prompts, sampling, use_tqdm=False)
     drafts = sum(metric.value for metric in llm.get_metrics() if metric.name == "vllm:spec_decode_num_drafts")
     (again,) = llm.generate(prompts[-1], SamplingParams(temperature=0, max_tokens=2, detokenize=False), use_tqdm=False)
+    long = expected["prompts"][-1]
+    mixed = [long[: again.num_cached_tokens + 3], *(long[-length:] for length in SHORT_LENS)]
+    sampling = SamplingParams(temperature=0, max_tokens=1, detokenize=False, logprobs=-1)
+    results = llm.generate([{"prompt_token_ids": prompt} for prompt in mixed], sampling, use_tqdm=False)
+    odds = [[entry.logprob for _, entry in sorted(result.outputs[0].logprobs[0].items())] for result in results]
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     found = {
         "outputs": [list(output.outputs[0].token_ids) for output in outputs],
         "verify_steps": drafts,
         "again": list(again.outputs[0].token_ids),
         "cached": again.num_cached_tokens,
+        "mixed": list(zip(mixed, odds, strict=True)),
         "addresses": sorted({each.laddr.ip for process in family for each in process.net_connections()}),
     }
     result.write_text(json.dumps(found))

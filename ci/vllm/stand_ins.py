@@ -1,14 +1,20 @@
-"""Two plugins of the tests' own. They choose a platform and a vendor's model code, and keep vLLM on loopback."""
+"""Two plugins of the tests' own. They choose a platform and a vendor's model code, and keep vLLM on loopback.
 
+They also print which steps were dense or sharded by token, and which graphs were replayed.
+"""
+
+import functools
 import importlib
 import os
 import socket
+
+import torch
 
 VENDOR = "TEST_VLLM_VENDOR"  # "nvidia" or "amd"
 
 
 def platform():
-    return "ci.vllm.cpu_platform.WheelOnCpu"
+    return None if torch.cuda.is_available() else "ci.vllm.cpu_platform.WheelOnCpu"
 
 
 def register():
@@ -22,6 +28,36 @@ def register():
     code = f"{deepseek_v32.__name__}.{os.environ[VENDOR]}"
     deepseek_v32.DeepseekV32ForCausalLM = importlib.import_module(f"{code}.model").DeepseekV32ForCausalLM
     deepseek_v32.DeepseekV32MTP = importlib.import_module(f"{code}.mtp").DeepseekV32MTP
+    _announce_steps()
+
+
+@functools.cache
+def _announce_steps():
+    from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonBaseImpl
+    from vllm.v1.attention.ops import shardq
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    def dense(impl, q, latent, rope, cache, step, *rest):
+        context = "with" if step.prefill.chunked_context else "without"
+        return f"dense step {context} a context, after {step.num_decode_tokens} sparse tokens"
+
+    _announce(MLACommonBaseImpl, "forward_mha", dense)
+    _announce(shardq, "shard_q", lambda q, shard: f"sharded step after {shard.num_decode_tokens} decode tokens")
+    _announce(CudaGraphManager, "run_fullgraph", lambda manager, size: f"full graph of {type(manager).__name__}")
+    _announce(
+        BreakableCUDAGraphWrapper, "_replay", lambda graph, *rest: f"breakable graph of {type(graph.unwrap()).__name__}"
+    )
+
+
+def _announce(owner, name, line):
+    method = getattr(owner, name)
+
+    def announced(*args, **kwargs):
+        print(line(*args), flush=True)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, announced)
 
 
 def _port_on_loopback(*args, **kwargs):

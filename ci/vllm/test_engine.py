@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ..small_models import ARCHITECTURES
-from .checkpoint import CONTEXT, NEW_TOKENS, TOPK, verify_steps
+from .checkpoint import CONTEXT, DRAFT_STEPS, NEW_TOKENS, TOPK, verify_steps
 from .engines import LAUNCHES, REFUSED
 
 TIMEOUT = 1200  # seconds
@@ -35,6 +35,20 @@ def test_a_cached_prefix_gives_the_same_tokens(runs, name):
     assert (run.found["again"], run.found["cached"]) == (run.expected["outputs"][-1][:2], 64)
 
 
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_short_prompts_attend_densely_beside_a_sparse_request(runs, checkpoints, name):
+    """The head is not fitted to these, so their odds are compared, against the distance that another context makes."""
+    run = finished(runs, name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoints / name.partition("-")[0], dtype=torch.float32)
+    for prompt, odds in run.found["mixed"]:
+        other = [*run.expected["prompts"][0][: TOPK - 1], prompt[-1]]
+        right, wrong = (model(torch.tensor([tokens])).logits[0, -1] for tokens in (prompt, other))
+        assert (torch.tensor(odds) - right).std() < 0.25 * (wrong - right).std()
+    if "full" not in name:
+        assert "dense step without a context, after 3 sparse tokens" in run.log
+        assert "dense step with a context" in run.log or not ("overlap" in name or torch.cuda.is_available())
+
+
 @pytest.mark.parametrize("name", [name for name in LAUNCHES if "mtp" in name])
 def test_exactly_the_right_drafts_are_accepted(runs, name):
     """The count holds only if the draft's attention is right too, at each of its steps."""
@@ -53,6 +67,12 @@ def test_overlap_splits_prefill_and_verify_steps(runs, name):
 def test_ranks_share_the_selection_of_prefills_unless_they_overlap(runs, name):
     shared = set(map(int, re.findall(r"ranks share (\d+) tokens", finished(runs, name).log)))
     assert bool(shared) == ("sharing" in name) and not shared & {1, 2}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_long_prefills_are_sharded_by_token_alone_and_beside_a_verify_step(runs, name):
+    decodes = set(map(int, re.findall(r"sharded step after (\d+) decode tokens", finished(runs, name).log)))
+    assert decodes == ({0, 1 + DRAFT_STEPS} if "shards" in name else set())
 
 
 @pytest.mark.parametrize("name", LAUNCHES)

@@ -19,8 +19,9 @@ from .backend import Backend
 class _NoIndexerOp(SparseAttnIndexer):
     """The stock one demands DeepGEMM and warms its own kernels. Nothing calls this one."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, k_cache: Any, *args: Any, **kwargs: Any) -> None:
         torch.nn.Module.__init__(self)
+        self.k_cache = k_cache
 
 
 SparseAttnIndexer.register_oot(_NoIndexerOp)
@@ -28,6 +29,8 @@ SparseAttnIndexer.register_oot(_NoIndexerOp)
 
 class Attention(DeepseekV32Attention):
     """CUDA's, and the base of ROCm's."""
+
+    drafts = False  # whether it is a draft's
 
     def __init__(self, vllm_config: Any, *args: Any, attn_backend: Any = None, **kwargs: Any) -> None:
         cache = vllm_config.cache_config
@@ -55,11 +58,14 @@ class Attention(DeepseekV32Attention):
             )
 
     def _select(self, index_q: Tensor, weights: Tensor) -> None:
-        keys = self.indexer.k_cache
-        if (step := get_attention_context(keys.prefix)[0]) is None:
+        if (step := get_attention_context(self.indexer.k_cache.prefix)[0]) is None:
             self.impl.reserve(len(index_q), self.kv_a_layernorm.weight)
-        else:
-            self.impl.select(step, keys, index_q, weights, self)
+            return
+        if self.impl.passes.cold:
+            self.impl.warm(step, self, self._vllm_config)
+        # A dense request needs no picks, but a draft's later steps may reuse them.
+        part = step if self.drafts else get_attention_context(self.layer_name)[0]
+        self.impl.select(step, part, index_q, weights, self)
 
     @eager_break_during_capture
     def _sparse_indexer_and_attn(
@@ -71,8 +77,8 @@ class Attention(DeepseekV32Attention):
         index_q_fp8: Tensor,
         index_k: Tensor | None,
         index_weights_out: Tensor,
-        kv_c: Tensor | None,
-        k_pe: Tensor | None,
+        kv_c: Tensor,
+        k_pe: Tensor,
         ql_nope: Tensor,
         mqa_q: Tensor,
         output: Tensor,
@@ -84,6 +90,9 @@ class Attention(DeepseekV32Attention):
             self._select(index_q_fp8, index_weights_out)
         if step is None or not (tokens := step.num_actual_tokens):
             output.zero_()
+            return
+        if step.prefill is not None:
+            self.forward_impl(torch.cat((q_nope, mqa_q), 2), kv_c, k_pe[:, None], self.kv_cache, step, output)
             return
         latent, _ = self.impl.forward_mqa((ql_nope[:tokens], mqa_q[:tokens]), self.kv_cache, step, self)
         heads = output[:tokens].unflatten(1, (self.num_local_heads, self.v_head_dim))

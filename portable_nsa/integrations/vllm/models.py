@@ -32,7 +32,7 @@ class Target(stock.DeepseekV32ForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         with _building(vllm_config):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-        first = _connect(self, vllm_config, each_leads=False)
+        first = _connect(self, vllm_config, drafts=False)
         if get_world_group().is_first_rank:
             logger.info(
                 "portable_nsa %s serves DSA in vLLM %s: %d heads a rank, %s latent rows, kernels=%s",
@@ -48,7 +48,7 @@ class Draft(stock.DeepseekV32MTP):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         with _building(vllm_config):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-        _connect(self, vllm_config, each_leads=True)  # a draft step runs one of its layers
+        _connect(self, vllm_config, drafts=True)
 
 
 @contextlib.contextmanager
@@ -64,16 +64,18 @@ def _building(config: Any) -> Iterator[None]:
         setattr(_CODE, _ATTENTION_NAME, original)
 
 
-def _connect(model: torch.nn.Module, config: Any, each_leads: bool) -> layers.Attention:
+def _connect(model: torch.nn.Module, config: Any, drafts: bool) -> layers.Attention:
     """Gives the model's layers what they share, and returns the first."""
     found = [module for module in model.modules() if isinstance(module, layers.Attention)]
     first, shape = found[0], plugins.config(config.model_config.hf_config)
     shape = dataclasses.replace(shape, heads=first.num_heads, scale=first.scale)
     layout = {"latent_format": first.impl.latent_format, "dtype": first.act_dtype, "hadamard": False}
     layout["index_format"] = "fp8_preshuffled" if _VENDOR == "amd" else "fp8"
-    passes = Passes(shape, layout, first.topk_indices_buffer.device, config.parallel_config.use_ubatching)
+    device = first.topk_indices_buffer.device
+    passes = Passes(shape, layout, device, config.parallel_config.use_ubatching, first.use_shardq)
     for layer in found:
-        layer.impl.passes, layer.impl.leads = passes, each_leads or layer is first
+        layer.drafts, layer.impl.passes = drafts, passes
+        layer.impl.leads = drafts or layer is first  # a draft step runs one of its layers
     return first
 
 

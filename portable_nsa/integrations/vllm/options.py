@@ -22,6 +22,11 @@ OPTIONS: dict[str, tuple[str, tuple[object, ...], str]] = {
     "attention_config.backend_per_kind": ("--attention-config.backend_per_kind", ({},), "another attention backend"),
     "attention_config.hisparse_config": ("--attention-config.hisparse_config", (), "a cache on the host"),
     "attention_config.indexer_kv_dtype": ("--attention-config.indexer_kv_dtype", ("auto", "fp8"), "other index keys"),
+    "attention_config.sparse_mla_shard_q_mode": (
+        "--attention-config.sparse_mla_shard_q_mode",
+        ("default",),
+        "projections that are sharded by token",
+    ),
     "attention_config.use_non_causal": ("--attention-config.use_non_causal", (False,), "attention to later tokens"),
     "cache_config.cache_dtype": ("--kv-cache-dtype", tuple(LATENT_FORMATS), "rows other than plain or e4m3"),
     "parallel_config.decode_context_parallel_size": ("--decode-context-parallel-size", (1,), "context parallelism"),
