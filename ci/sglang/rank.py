@@ -84,7 +84,11 @@ class Rank:
                 self.indexer(inputs.x, inputs.q_lora, batch.positions, batch, 0, return_indices=False)
             else:
                 self.indexer.forward_k_only(inputs.x, batch.positions, batch, 0)
-        self.runner.token_to_kv_pool.set_mla_kv_buffer(self.layer, batch.out_cache_loc, inputs.k, inputs.k_rope)
+        # SGLang's own kernel stores the last few rows. Triton's interpreter would take seconds for them all.
+        few = torch.arange(len(inputs.k), device=DEVICE)[-4:]
+        self.backend.store_latent(0, inputs.k.index_fill(0, few, 0), inputs.k_rope.index_fill(0, few, 0))
+        theirs = batch.out_cache_loc[few], inputs.k[few], inputs.k_rope[few]
+        self.runner.token_to_kv_pool.set_mla_kv_buffer(self.layer, *theirs)
         self._remember(batch, inputs)
         return list(lengths)
 

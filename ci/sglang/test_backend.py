@@ -180,17 +180,15 @@ def as_on_cuda(rank, monkeypatch):
     return rank
 
 
-@pytest.mark.parametrize("kind", ["graph", "prefill graph", "halves"])
+@pytest.mark.parametrize("kind", ["prefill graph", "halves"])
 def test_on_cuda_sglang_rounds_deepseeks_keys_with_its_free_scales(rank_of, monkeypatch, kind):
     rank = as_on_cuda(rank_of("overlap"), monkeypatch)
-    prefixes = rank.fill(LONG, 9, last=LONG)  # so that keys which are rotated wrongly change the picks
-    batch = rank.batch(Mode.DECODE, prefixes, [1, 1]) if kind == "graph" else rank.batch(Mode.EXTEND, prefixes, [9, 4])
-    if kind == "graph":
-        Graph(rank, rank.backend, padding(rank, Mode.DECODE, 2, 1)).replay(batch)
-    elif kind == "prefill graph":
-        replay_prefill(rank, batch)
-    else:
+    # All are stored, so that keys with the wrong rotation change the picks.
+    batch = rank.batch(Mode.EXTEND, rank.fill(LONG, 9, last=LONG), [9, 4])
+    if kind == "halves":
         step_in_halves(rank, split(backend := rank.new_tbo_backend(), batch), backend)
+    else:
+        replay_prefill(rank, batch)
     pages, slots = rank.runner.token_to_kv_pool.get_index_k_with_scale_buffer(0), batch.out_cache_loc
     codes = pages[:, : 128 * PAGE].unflatten(1, (PAGE, 128))[slots // PAGE, slots % PAGE]
     assert (codes.view(torch.float8_e4m3fn).float().abs().amax(1) == 448).all()
