@@ -17,7 +17,7 @@ from .errors import CapacityError, InputError, UnsupportedError
 from .inputs import arguments, handles
 from .ops import CommitCall, Problem, TopkCall
 from .plan import Plan
-from .runtime import dispatch, extended, extended_operators, operators, pooling, sharing
+from .runtime import dispatch, extended, operators, pooling, sharing
 from .runtime.extended import Window
 from .runtime.prepared import Attend, PreparedCalls, Select, Store, WholeLayer
 from .runtime.validation import Layer, Rows, Setting
@@ -87,7 +87,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         `values` and `gates` are [T, D], or with overlap [T, 2D]. `bias` has such a row for each place in a group.
         """
         if is_compiling():
-            return extended_operators.pool(self, plan, state, values, gates, bias)
+            return operators.pool(self, plan, state, values, gates, bias)
         return extended.run(self._setting, pooling.Pool, plan, state, values, gates, bias)
 
     def store(self, plan: Plan, cache: Cache, latent: Rows | None, index_k: Tensor | None) -> None:
@@ -113,18 +113,18 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         The ranks of `group`, which hold the same inputs, each select for a share of the tokens, and all get every pick.
         One layer writes its candidate blocks to `blocks_out` (int32 [T, blocks]), and later ones select `within` them.
         """
-        if self._extended or within is not None or blocks_out is not None:
-            if group is not None:
-                raise UnsupportedError("group: ranks share only a selection by DeepSeek-V3.2's rules")
+        if group is None:
             given = plan, cache, index_q, index_weights, out, within, blocks_out
-            if is_compiling():
-                return extended_operators.select(self, *given)
+            return operators.select(self, *given) if is_compiling() else self._select(*given)
+        if self._extended or within is not None or blocks_out is not None:
+            raise UnsupportedError("group: ranks share only a selection by DeepSeek-V3.2's rules")
+        return sharing.select(self._setting, self._calls, plan, cache, index_q, index_weights, out, group)
+
+    def _select(self, *given: Any) -> Tensor:
+        *usual, within, blocks_out = given
+        if self._extended or within is not None or blocks_out is not None:
             return extended.run(self._setting, extended.Select, *given)
-        if group is not None:
-            return sharing.select(self._setting, self._calls, plan, cache, index_q, index_weights, out, group)
-        if is_compiling():
-            return operators.select(self, plan, cache, index_q, index_weights, out)
-        return self._calls.run(Select, plan, cache, index_q, index_weights, out)
+        return self._calls.run(Select, *usual)
 
     @overload
     def attend(
@@ -171,14 +171,14 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         `sink` (fp32 [H]) adds `exp(sink)` to the denominator. The lse is fp32 [T, H], natural log, without the sink.
         `window` is the cache of the latest tokens' own rows, where the config has both a window and other rows.
         """
+        given = plan, cache, q, picks, sink, out, bool(return_lse), window
+        return operators.attend(self, *given) if is_compiling() else self._attend(*given)
+
+    def _attend(self, *given: Any) -> Any:
+        *usual, window = given
         if self._extended or window is not None:
-            given = plan, cache, q, picks, sink, out, bool(return_lse), window
-            if is_compiling():
-                return extended_operators.attend(self, *given)
             return extended.run(self._setting, extended.Attend, *given)
-        if is_compiling():
-            return operators.attend(self, plan, cache, q, picks, sink, out, bool(return_lse))  # type: ignore[arg-type]
-        return self._calls.run(Attend, plan, cache, q, picks, sink, out, bool(return_lse))
+        return self._calls.run(Attend, *usual)
 
     def __call__(
         self,

@@ -249,7 +249,8 @@ def test_planning_and_accepting_break_a_graph_and_run_eagerly(attn, table, devic
 
 def test_operators_declare_what_they_mutate():
     cache = ["cache_latent", "cache_index"]
-    expected = {"store": cache, "select": ["out"], "attend": ["out"], "layer": [*cache, "out"], "commit": cache}
+    expected = {"store": cache, "select": ["out", "blocks_out"], "attend": ["out"], "layer": [*cache, "out"]}
+    expected |= {"commit": cache, "pool": ["state"]}
     for name, mutated in expected.items():
         operator = getattr(torch.ops.portable_nsa, name).default
         assert [argument.name for argument in operator._schema.arguments if argument.is_write] == mutated

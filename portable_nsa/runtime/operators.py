@@ -18,7 +18,8 @@ from ..cache import Cache
 from ..errors import InputError
 from ..inputs import handles
 from ..plan import Plan
-from .prepared import Attend, Select, Store, WholeLayer
+from . import extended, pooling
+from .prepared import Store, WholeLayer
 from .validation import Rows
 
 _Parts = list[Tensor | None]  # [whole rows or None], or [nope, rope]
@@ -34,20 +35,25 @@ def store(attn: Any, plan: Plan, cache: Cache, latent: Rows | None, index_k: Ten
     _store(*_tensors(attn, plan, cache), _parts("latent", latent), _optional("index_k", index_k))
 
 
-def select(attn: Any, plan: Plan, cache: Cache, index_q: Tensor, index_weights: Tensor, out: Tensor | None) -> Tensor:
+def select(attn: Any, plan: Plan, cache: Cache, *given: Any) -> Tensor:
+    index_q, index_weights, out, within, blocks_out = given
     index_q, index_weights = _tensor("index_q", index_q), _tensor("index_weights", index_weights)
     if out is None:
-        out = index_q.new_empty((*index_q.shape[:1], attn.config.topk), dtype=torch.int32)
-    _select(*_tensors(attn, plan, cache), index_q, index_weights, _tensor("out", out))
+        out = index_q.new_empty((*index_q.shape[:1], attn.config.max_picks), dtype=torch.int32)
+    blocks = _optional("within", within), _optional("blocks_out", blocks_out)
+    _select(*_tensors(attn, plan, cache), index_q, index_weights, _tensor("out", out), *blocks)
     return out
 
 
-def attend(
-    attn: Any, plan: Plan, cache: Cache, q: Rows, picks: Tensor, sink: Tensor | None, out: Tensor | None, lse: bool
-) -> Any:
+def attend(attn: Any, plan: Plan, cache: Cache, q: Rows, *given: Any) -> Any:
+    picks, sink, out, lse, window = given
     queries, out = _queries(attn, q, out)
-    options = _optional("sink", sink), _tensor("out", out), lse
-    sums = _attend(*_tensors(attn, plan, cache), queries, _tensor("picks", picks), *options)
+    own_plan, own_cache = window if isinstance(window, tuple) and len(window) == 2 else (plan, window)
+    if window is not None and not (isinstance(own_plan, Plan) and isinstance(own_cache, Cache)):
+        raise _wrong_type("window", "a Cache, or a (Plan, Cache) pair", window)
+    beside = [] if window is None else list(_tensors(attn, own_plan, own_cache))
+    options = _optional("picks", picks), beside, _optional("sink", sink), _tensor("out", out), lse
+    sums = _attend(*_tensors(attn, plan, cache), queries, *options)
     return (out, sums) if lse else out
 
 
@@ -65,6 +71,13 @@ def commit(attn: Any, plan: Plan, cache: Cache, result: Any) -> None:
     if not hasattr(result, "path"):
         raise _wrong_type("result", "what accept returned", result)
     _commit(*_tensors(attn, plan, cache), _optional("result.path", result.path))
+
+
+def pool(attn: Any, plan: Plan, state: Tensor, values: Tensor, gates: Tensor, bias: Tensor | None) -> Tensor:
+    if not isinstance(plan, Plan):
+        raise _wrong_type("plan", "a Plan", plan)
+    inputs = _tensor("state", state), _tensor("values", values), _tensor("gates", gates), _optional("bias", bias)
+    return _pool(attn._handle, plan._handle, *inputs, 1 + attn.config.overlap)
 
 
 def _tensors(attn: Any, plan: Plan, cache: Cache) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
@@ -127,7 +140,7 @@ def _store(
     owner._calls.run(Store, *step, _rows(latent), index_k)
 
 
-@_operator("select", "out")
+@_operator("select", "out", "blocks_out")
 def _select(
     attn: Tensor,
     plan: Tensor,
@@ -137,9 +150,11 @@ def _select(
     index_q: Tensor,
     index_weights: Tensor,
     out: Tensor,
+    within: Tensor | None,
+    blocks_out: Tensor | None,
 ) -> None:
     owner, *step = _objects(attn, plan, cache, cache_latent, cache_index)
-    owner._calls.run(Select, *step, index_q, index_weights, out)
+    owner._select(*step, index_q, index_weights, out, within, blocks_out)
 
 
 @_operator("attend", "out")
@@ -150,13 +165,15 @@ def _attend(
     cache_latent: Tensor | None,
     cache_index: Tensor | None,
     q: _Parts,
-    picks: Tensor,
+    picks: Tensor | None,
+    window: _Parts,  # the five tensors above, for the window, or none
     sink: Tensor | None,
     out: Tensor,
     lse: bool,
 ) -> Tensor:
     owner, *step = _objects(attn, plan, cache, cache_latent, cache_index)
-    result = owner._calls.run(Attend, *step, _rows(q), picks, sink, out, lse)
+    beside = _objects(*window)[1:] if window else None  # type: ignore[arg-type]
+    result = owner._attend(*step, _rows(q), picks, sink, out, lse, beside)
     return result[1] if lse else _empty_lse(out, lse)
 
 
@@ -194,6 +211,19 @@ def _commit(
 ) -> None:
     owner, *step = _objects(attn, plan, cache, cache_latent, cache_index)
     owner._commit(*step, types.SimpleNamespace(path=path))
+
+
+@_operator("pool", "state")
+def _pool(
+    attn: Tensor, plan: Tensor, state: Tensor, values: Tensor, gates: Tensor, bias: Tensor | None, halves: int
+) -> Tensor:
+    setting = handles.owner("attn", attn)._setting
+    return extended.run(setting, pooling.Pool, handles.owner("plan", plan), state, values, gates, bias)
+
+
+@_pool.register_fake
+def _pooled(attn: Tensor, plan: Tensor, state: Tensor, values: Tensor, gates: Tensor, bias: Any, halves: int) -> Tensor:
+    return values.new_empty(values.shape[0], values.shape[-1] // halves)
 
 
 def _empty_lse(out: Tensor, lse: bool) -> Tensor:
