@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -276,6 +277,30 @@ def test_a_measurement_that_crashes_leaves_the_others_in_the_report(tmp_path, mo
     table = capsys.readouterr().out
     assert "launches: FAILED: ZeroDivisionError" in table and table.count("(auto)") == 3
     assert json.loads(saved.read_text())["rows"][0]["results"]["reference"]["us"]["total"] > 0
+
+
+def test_an_interrupted_run_keeps_its_rows_beside_an_earlier_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(WORKLOADS, "verify", VERIFY)
+    monkeypatch.setattr(overheads, "launches", mock.Mock(side_effect=KeyboardInterrupt))
+    (saved := tmp_path / "report.json").write_text("earlier")
+    assert main(["bench", "--device", "cpu", "--rows", "verify,launches", "--json", str(saved)]) == 130
+    output = capsys.readouterr()
+    assert saved.read_text() == "earlier" and "report.partial.json" in output.err
+    assert main(["bench", "--load", str(tmp_path / "report.partial.json")]) == 0
+    assert capsys.readouterr().out == output.out
+
+
+def test_some_rows_of_a_saved_report(tmp_path, capsys):
+    saved, cut = tmp_path / "whole.json", tmp_path / "cut.json"
+    saved.write_bytes(whole := (RESULTS / "h100.json").read_bytes())
+    assert main(["bench", "--load", str(saved), "--rows", "9,8,10", "--json", str(cut)]) == 0
+    results = json.loads(cut.read_text())
+    assert [row["name"] for row in results["rows"]] == ["9", "8", "10"] and not results["accept"]
+    assert len(results["mean_speedups"]["native"]) == 1
+    assert main(["bench", "--load", str(cut), "--rows", "1"]) == 2
+    assert capsys.readouterr().err == f"portable-nsa: error: {cut}: has none of the rows 1\n"
+    assert main(["bench", "--load", str(saved), "--rows", "1", "--json", str(saved)]) == 2
+    assert saved.read_bytes() == whole
 
 
 def test_command_writes_a_report_that_loads_and_draws(tmp_path, monkeypatch, capsys):

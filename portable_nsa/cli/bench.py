@@ -1,6 +1,7 @@
 """`portable-nsa bench`."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ _Measure = Callable[[torch.device, dispatch.Choice], dict[str, Any]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     rows = f"1 to 10, other rows by name, the groups {', '.join([*workloads.GROUPS, *_OTHER_ROWS])}, or all"
-    parser.add_argument("--rows", nargs="+", default=["main"], metavar="ROW", help=f"{rows} (default: main)")
+    parser.add_argument("--rows", nargs="+", metavar="ROW", help=f"{rows} (default: main, or with --load all)")
     kernels = f"one or more choices to compare: {common.KERNELS_HELP} (default: native, or reference on a CPU)"
     parser.add_argument("--kernels", nargs="+", metavar="K", help=kernels)
     others = f"of {', '.join(peers.MODULES)}, or none (default: all that are installed)"
@@ -47,18 +48,60 @@ def run(args: argparse.Namespace) -> int:
         return _finish(_measure(args), [], args)
     results = report.read(args.load)
     try:
+        if args.rows:
+            _keep_rows(results, args)
         table = [line for row in results["rows"] for line in report.lines(row)]
         return _finish(results, [*_heading(results, with_columns=bool(results["rows"])), *table], args)
+    except InputError:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(
             f"{args.load}: the report is incomplete or damaged ({type(error).__name__}: {error})"
         ) from None
 
 
+def _row_names(words: list[str]) -> list[str]:
+    return [name for word in _split(words) for name in ([*workloads.GROUPS, *_OTHER_ROWS] if word == "all" else [word])]
+
+
+def _keep_rows(results: dict[str, Any], args: argparse.Namespace) -> None:
+    if args.json and args.json.resolve() == args.load.resolve():
+        raise InputError("--json: expected another file than that of --load, which would lose its other rows")
+    names, saved = _row_names(args.rows), {row["name"]: row for row in results["rows"]}
+    chosen = workloads.named(name for name in names if name not in _OTHER_ROWS)
+    results["rows"] = [saved[workload.name] for workload in chosen if workload.name in saved]
+    results.update({name: {} for name in _OTHER_ROWS if name not in names})
+    if not any(results[name] for name in ("rows", *_OTHER_ROWS)):
+        raise InputError(f"{args.load}: has none of the rows {', '.join(args.rows)}")
+    _add_means(results)
+
+
+def _add_means(results: dict[str, Any]) -> None:
+    results["mean_speedups"] = {name: report.mean_speedups(results["rows"], name) for name in results["kernels"]}
+
+
+def _as_json(results: dict[str, Any]) -> bytes:
+    return (json.dumps(results, indent=1) + "\n").encode()
+
+
+@contextlib.contextmanager
+def _saved_if_interrupted(results: dict[str, Any], path: Path | None) -> Iterator[None]:
+    """Beside `path`, which may hold a whole report."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if path and results["rows"]:
+            _add_means(results)
+            partial = path.with_name(f"{path.stem}.partial{path.suffix}")
+            troubles = files.write_each([(partial, lambda: _as_json(results))])
+            console.complain(common.PROGRAM, *troubles or [f"interrupted. The rows so far are in {partial}"])
+        raise
+
+
 def _finish(results: dict[str, Any], unshown: list[str], args: argparse.Namespace) -> int:
     """The files come before the last lines, whose reader may have left."""
     lines, failed = [*unshown, *_ending(results)], _has_failures(results)
-    as_json = args.json, lambda: (json.dumps(results, indent=1) + "\n").encode()
+    as_json = args.json, lambda: _as_json(results)
     troubles = files.write_each([as_json, (args.chart, lambda: _chart(results, args.chart))])
     for line in lines:
         print(line)
@@ -80,8 +123,7 @@ def _has_failures(results: dict[str, Any]) -> bool:
 
 
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    every = [*workloads.GROUPS, *_OTHER_ROWS]
-    names = [name for word in _split(args.rows) for name in (every if word == "all" else [word])]
+    names = _row_names(args.rows or ["main"])
     chosen = workloads.named(name for name in names if name not in _OTHER_ROWS)
     device = arguments.resolve_device(args.device)
     on_gpu = device.type == "cuda"
@@ -106,24 +148,25 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             "picks": report.PICKS,
             "kernels": list(kernels),
             "rows": [],
+            **{name: {} for name in _OTHER_ROWS},
         }
         print(*_heading(results, with_columns=bool(chosen)), sep="\n")
-        for row in suite.measure(chosen, device, kernels, modules, limits, compared):
-            results["rows"].append(row)
-            print(*report.lines(row), sep="\n", flush=True)
         measures: dict[str, _Measure] = {
             "accept": lambda device, choice: {"rows": accept.measure(device, choice, "flashinfer" in modules)},
             "cold": overheads.first_call,
             "launches": overheads.launches,
         }
-        for name in _OTHER_ROWS:
-            results[name] = {}
-            for label, choice in kernels.items() if name in names else ():
-                try:
-                    results[name][label] = measures[name](device, choice)
-                except Exception as error:  # the rows that were measured before must still be written
-                    results[name][label] = report.failure(error)
-    results["mean_speedups"] = {name: report.mean_speedups(results["rows"], name) for name in kernels}
+        with _saved_if_interrupted(results, args.json):
+            for row in suite.measure(chosen, device, kernels, modules, limits, compared):
+                results["rows"].append(row)
+                print(*report.lines(row), sep="\n", flush=True)
+            for name in _OTHER_ROWS:
+                for label, choice in kernels.items() if name in names else ():
+                    try:
+                        results[name][label] = measures[name](device, choice)
+                    except Exception as error:  # the rows that were measured before must still be written
+                        results[name][label] = report.failure(error)
+    _add_means(results)
     return results
 
 
