@@ -45,7 +45,11 @@ def programs(card, latent_formats):
     attention, picking = (kernels[operation].run.__self__ for operation in ("attend", "topk"))
     batch = nsa.Batch.decode(torch.zeros(1, 1, dtype=torch.int32), [0])
     limits = nsa.SparseAttention(CONFIG, device="cpu").plan(batch)._tokens.limits
-    found = [attention.grid(call, 64, limits, layout(call.format), None).kernel for call in calls(latent_formats)]
+    found = [
+        attention.grid(call, 64, limits, layout(call.format), batch_invariant, None).kernel
+        for call in calls(latent_formats)
+        for batch_invariant in {False, call.tokens == shape.LARGEST}
+    ]
     found += [store._program(card.arch, 64, layout(latent_format), torch.bfloat16) for latent_format in latent_formats]
     launches = [picking._launches(shape.of_topk(2048, True, rows, 1 << 17)) for rows in TOKENS]
     return dict.fromkeys(found + [topk.program(card.arch, topk.Settings(**launch), False) for launch in launches])

@@ -107,7 +107,8 @@ def attention_kernels():
             layout = nsa.Cache.allocate(config, 1, device="cpu", latent_format=latent_format).layout
             for heads, tokens in itertools.product((1, 8, 9, 16, 32, 33, 128), (shape.LARGEST, *range(1, 1200))):
                 facts = shape.of_attend(config, layout, torch.bfloat16, tokens)._replace(heads=heads)
-                programs.add(attend.grid(facts, 64, limits, layout, None).kernel)
+                for batch_invariant in {False, tokens == shape.LARGEST}:
+                    programs.add(attend.grid(facts, 64, limits, layout, batch_invariant, None).kernel)
     return {variant(program): program for program in programs}
 
 

@@ -40,6 +40,7 @@ PARAMS = Struct(
 FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
 MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
 MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
+_INVARIANT_TEAMS = 8  # that share a token's picks under `batch_invariant`: more suit one user, and fewer a prefill
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -56,8 +57,14 @@ class FewHeads(NamedTuple):
         inbox = (32 * self.octets + MAX_CLUSTER - 2 if clustered else 1) * 520
         return self.teams * team + inbox + self.octets * 256 + 64
 
-    def fits(self, target: Target, latent_format: str) -> bool:
-        return self.blocks * self.shared_bytes(latent_format, clustered=False) <= target.shared_memory
+    def fits(self, target: Target, latent_format: str, clustered: bool = False) -> bool:
+        return self.blocks * self.shared_bytes(latent_format, clustered) <= target.shared_memory
+
+    def invariant_split(self, target: Target, latent_format: str) -> tuple["FewHeads", int]:
+        """With the one size of cluster for every batch. Shorter rings make room for its sums, and change no bit."""
+        shorter = (self._replace(stages=stages) for stages in range(self.stages, 1, -1))
+        fitting = next((each for each in shorter if each.fits(target, latent_format, clustered=True)), None)
+        return (fitting, max(1, _INVARIANT_TEAMS // self.teams)) if fitting else (self, 1)
 
 
 def candidates(target: Target, shape: Shape) -> list[Launch]:
@@ -120,7 +127,8 @@ class Attend:
         # For any batch, a lone token and a full plan: each source that a call can need, in its likely variants.
         sizes = (shape.LARGEST, *(() if problem.batch_invariant else (1, plan.max_tokens)))
         shapes = (shape.of_attend(config, cache, problem.dtype, tokens) for tokens in sizes)
-        programs = [self.grid(each, config.rope_dim, plan, cache, None).kernel for each in shapes]
+        given = config.rope_dim, plan, cache, problem.batch_invariant
+        programs = [self.grid(each, *given, None).kernel for each in shapes]
         if self._many_heads and not problem.batch_invariant:
             programs += self._variants(self._many_heads, problem, programs[0].source is not FEW_HEADS)
         return build_failures(*programs)
@@ -149,6 +157,7 @@ class Attend:
         rope_dim: int,
         plan: PlanLimits,
         cache: Layout,
+        batch_invariant: bool,
         device: int | None,
         picks: int = 2048,
         window: WindowSizes = _NO_WINDOW,
@@ -160,7 +169,9 @@ class Attend:
         settings = FewHeads(**launch)
         clusters = -(-shape.heads // (8 * settings.octets))
         size = min(MAX_CLUSTER, target.units // (shape.tokens * clusters))
-        if size <= 1 or settings.shared_bytes(shape.format, clustered=True) > target.shared_memory:
+        if batch_invariant:
+            settings, size = settings.invariant_split(target, shape.format)
+        elif size <= 1 or settings.shared_bytes(shape.format, clustered=True) > target.shared_memory:
             size = 1
         elif device is not None:
             size = few_heads(target.arch, common, settings, True).largest_cluster(device, shape.tokens * clusters, size)
@@ -174,7 +185,7 @@ class Attend:
         sizes = (
             WindowSizes(window.size, window.cache.page_size, window.tokens.limits.page_size) if window else _NO_WINDOW
         )
-        kernel, blocks, cluster = self.grid(*given, device, picks.shape[1] + sizes.window, sizes)
+        kernel, blocks, cluster = self.grid(*given, call.batch_invariant, device, picks.shape[1] + sizes.window, sizes)
         units, is_few = self._target.units, kernel.source is FEW_HEADS
         lists, sharing, widen = unions.Unions(), [], None
         if (many := self._many_heads) and cluster == 1 and not window:

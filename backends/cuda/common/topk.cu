@@ -7,13 +7,14 @@
 // of those are listed. Where no threshold serves, the whole row is searched.
 //
 //   every warp:   row --TMA, landed--> ring --> its block's list
-//   every block:  its list's length --DSMEM, counts_landed--> every block
+//   every block:  its share of a long row's sample --DSMEM, samples_landed--> every block
+//                 its list's length --DSMEM, counts_landed--> every block
 //                 its list ----------DSMEM, lists_landed----> first block --> picks
 //
 // Generated constants, beside RELAYED (see passes.cuh) and those of tokens.cuh:
 //   THREADS  in a block            BLOCKS       that fit on one SM
 //   STAGES   spans in a ring       SHARED_ROW   the longest row that a cluster leaves to one block
-//   MAX_K    the largest k         MAX_CLUSTER  the most blocks in a cluster
+//   MAX_K    the largest k         CLUSTER      the most blocks in a cluster
 #include "passes.cuh"
 #include "tokens.cuh"
 
@@ -33,8 +34,8 @@ struct Shared {
   __align__(16) int bins[BINS];  // zero between histograms
   u32 of_warps[2][WARPS];
   int4 cut_bin;  // its number, the items above it, and those in it
-  int counts[2][MAX_CLUSTER];
-  Mbarrier counts_landed[2], lists_landed;
+  int counts[2][CLUSTER], samples[CLUSTER][THREADS];
+  Mbarrier samples_landed, counts_landed[2], lists_landed;
 };
 
 // Unsigned sort keys, which order as the scores do. Adding zero makes -0.0 equal 0.0.
@@ -48,7 +49,7 @@ struct Block {
   Shared& s;
   int turn = 0;                   // two buffers, so that one barrier a call is enough
   Ring<STAGES> filling, reading;  // this warp's spans
-  int exchanges = 0, joins = 0;
+  int samplings = 0, exchanges = 0, joins = 0;
 
   // Lane w gets the value of lane 31 of warp w % WARPS.
   DEVICE u32 of_warps(u32 value) {
@@ -96,18 +97,30 @@ template <int LANES> DEVICE float lanes_nth_largest(float x, int n) {
   return __shfl_sync(ALL_LANES, x, n);
 }
 
+// The largest `own` of this thread and its like in the cluster's other blocks. An exchange of counts parts two calls.
+DEVICE float best_of_cluster(Block& block, float own, int blocks) {
+  Shared& s = block.s;
+  if (threadIdx.x == 0) s.samples_landed.arrive_expecting(4 * THREADS * blocks);
+  for (int to = 0; to < blocks; ++to)
+    DsmemPeer(to, s.samples_landed).send(s.samples[cluster_rank()][threadIdx.x], __float_as_int(own));
+  s.samples_landed.receive(block.samplings++);
+  float best = NEG_INF;
+  for (int from = 0; from < blocks; ++from) best = fmaxf(best, __int_as_float(s.samples[from][threadIdx.x]));
+  return best;
+}
+
 // Each thread takes the best of several scores from all over the row: so many that about half of the threads should
 // pass the threshold. It is then a quantile of a warp, whatever the scores' distribution. Every block gets the same
-// one.
+// one. Scattered loads are slow, so where they take more than one batch a cluster's blocks share them out.
 struct Sample {
   static constexpr int BATCH = 3;
   const float4* vectors;
-  int loads, last;
+  int loads, last, sharers;
   float place, stride;
   float4 batch[BATCH];
   float own;  // the best of this thread's scores
 
-  DEVICE Sample(const Row& row, int attempt) {
+  DEVICE Sample(const Row& row, int attempt, int blocks) {
     const int skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
     vectors = reinterpret_cast<const float4*>(row.scores + skipped);
     last = (row.length - skipped) / 4 - 1;
@@ -117,12 +130,14 @@ struct Sample {
     const u32 seed = threadIdx.x + THREADS * attempt, scramble = seed * seed * 0x9e3779b1u;
     const u32 stratum = threadIdx.x % 32 * WARPS + threadIdx.x / 32;  // spreads each warp over the whole stride
     place = (stratum + scramble * 0x1p-32f) * stride / THREADS;
+    sharers = CLUSTER > 1 && loads > BATCH ? blocks : 1;
   }
 
   DEVICE void load(int first) {
     UNROLL for (int i = 0; i < BATCH; ++i) {
       batch[i] = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
-      if (first + i < loads) batch[i] = __ldcg(vectors + min(last, int(place + (first + i) * stride)));
+      const int own = (first + i) * sharers + (sharers > 1 ? cluster_rank() : 0);
+      if (own < loads) batch[i] = __ldcg(vectors + min(last, int(place + own * stride)));
     }
   }
 
@@ -132,12 +147,13 @@ struct Sample {
     for (int first = BATCH;; first += BATCH) {
       UNROLL for (float4 v : batch)
         best = {fmaxf(best.x, v.x), fmaxf(best.y, v.y), fmaxf(best.z, v.z), fmaxf(best.w, v.w)};
-      if (first >= loads) break;
+      if (first * sharers >= loads) break;
       load(first);
     }
     // Adjacent keys often score alike, so they go to different lanes.
     auto of_lane = [](float x, int flip) { return __shfl_xor_sync(ALL_LANES, x, flip); };
     own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
+    if (sharers > 1) own = best_of_cluster(block, own, sharers);
     const float passing = 1 - __powf(1 - fminf(share, 0.9f), 4 * loads);
     const float quantile = lanes_nth_largest<32>(own, min(31, int(32.3f * passing)));
     const float quantiles = __uint_as_float(block.of_warps(__float_as_uint(quantile)));
@@ -185,7 +201,7 @@ struct Threshold {
 // Lane b gets the `own` of the cluster's block b, or 0 past the last.
 DEVICE int exchange(Block& block, int own, int blocks) {
   const int lane = threadIdx.x % 32, turn = block.exchanges++;
-  int (&counts)[MAX_CLUSTER] = block.s.counts[turn % 2];  // another block can be one turn ahead
+  int (&counts)[CLUSTER] = block.s.counts[turn % 2];  // another block can be one turn ahead
   Mbarrier& landed = block.s.counts_landed[turn % 2];
   if (threadIdx.x == 0) landed.arrive_expecting(4 * blocks);
   if (threadIdx.x < blocks) DsmemPeer(threadIdx.x, landed).send(counts[cluster_rank()], own);
@@ -299,7 +315,7 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
   Threshold threshold;
   UNROLL_BY(1) for (int attempt = 0;; ++attempt) {
     const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS && !threshold.ties_stop;
-    Sample sample(row, attempt);
+    Sample sample(row, attempt, blocks);
     if (sampled) sample.load(0);
     UNROLL_BY(1) for (int stage = 0; stage < STAGES; ++stage) {
       copy_span(block, warp, row, first + stage * ROUND + warp * SPAN, stop);
@@ -447,6 +463,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
   reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
   if (threadIdx.x % 32 < STAGES) s.landed[threadIdx.x / 32][threadIdx.x % 32].init(1);
   if (threadIdx.x == 0) {
+    s.samples_landed.init(1);
     s.counts_landed[0].init(1);
     s.counts_landed[1].init(1);
     s.lists_landed.init(1);

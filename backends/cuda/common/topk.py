@@ -40,21 +40,25 @@ class Settings(NamedTuple):
     cluster: int  # the most blocks that may share a row
     shared_row: int = 40960  # the longest row that a cluster leaves to one block
 
+    def compiled(self) -> "Settings":
+        """One variant serves clusters of every size."""
+        return self._replace(cluster=MAX_CLUSTER if self.cluster > 1 else 1)
+
     def fits(self, target: Target) -> bool:
-        spans, candidates, bins = 128 * self.threads * self.stages, 8 * (4096 + self.threads), 16 * self.threads
-        return self.blocks * (spans + candidates + bins + 1024) <= target.shared_memory
+        spans, candidates = 128 * self.threads * self.stages, 8 * (4096 + self.threads)
+        bins, samples = 16 * self.threads, 4 * self.compiled().cluster * self.threads
+        return self.blocks * (spans + candidates + bins + samples + 1024) <= target.shared_memory
 
 
 def candidates(target: Target, shape: Shape) -> list[Launch]:
-    few_rows = Settings(512, 2, 1, 8), Settings(512, 2, 1, 8, 16384), Settings(512, 1, 1, 16), Settings(256, 1, 1, 8)
+    few_rows = Settings(512, 2, 1, 8), Settings(512, 2, 1, 8, 16384), Settings(512, 2, 1, 16), Settings(256, 1, 1, 8)
     many_rows = Settings(512, 2, 1, 1), Settings(256, 2, 2, 1), Settings(256, 1, 3, 1), Settings(256, 1, 1, 1)
     return [each._asdict() for each in (few_rows if shape.tokens <= target.units else many_rows) if each.fits(target)]
 
 
 def program(arch: str, settings: Settings, trees: bool) -> Program:
-    own = {name: value for name, value in constants(settings).items() if name != "CLUSTER"}
-    limits = {"MAX_K": MAX_K, "MAX_CLUSTER": MAX_CLUSTER}
-    return TOPK.direct.variant(arch, RELAYED=False, **limits, **own, **token_constants(trees=trees))
+    own = constants(settings.compiled())
+    return TOPK.direct.variant(arch, RELAYED=False, MAX_K=MAX_K, **own, **token_constants(trees=trees))
 
 
 class Topk:

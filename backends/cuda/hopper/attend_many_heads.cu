@@ -65,9 +65,10 @@ struct Shared {
 // Row r of a block's MMAs is head `first_head + r % HEAD_ROWS` of token `token + r / HEAD_ROWS`.
 constexpr int HEAD_ROWS = 64 / TOKENS;
 
-// A block's first token and first head. Groups go from the last, since a prompt's later tokens have more rows.
+// A block's first token and first head. Large batches go from the last, since a prompt's later tokens have more rows.
 DEVICE int2 task_of(const Params& p, u32 block) {
-  if (TOKENS > 1) return {int(gridDim.x - 1 - block) * TOKENS, 0};
+  if (!CLUSTERED) block = gridDim.x - 1 - block;
+  if (TOKENS > 1) return {int(block) * TOKENS, 0};
   const u32 head_blocks = (u32(p.heads) + 63) / 64;
   return {int(block / head_blocks), int(block % head_blocks * 64)};
 }

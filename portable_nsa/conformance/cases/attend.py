@@ -77,6 +77,9 @@ for _format in ("fp8", "plain"):
             _real = replace(_setup, values=_values, topk=2048)
             GROUP.add(f"serving-{_values}-{_name}", attends, _real, Step([5000] * 8, 4), True, True, size=Size.LARGE)
         GROUP.add(f"sink-and-lse-{_name}", attends, _setup, Step([573, -1, 0], 1), True, True)
+    for _heads in (8, 16):
+        _setup = Setup(latent=_format, heads=_heads, batch_invariant=True)
+        GROUP.add(f"invariant-{_format}-{_heads}-heads", attends, _setup, Step([573, -1, 70], 1), True, True)
     # Under batch invariance few tokens take the kernel for many, which is how a sanitizer gets to see it.
     _setup = Setup(latent=_format, heads=72, batch_invariant=True)
     GROUP.add(f"invariant-{_format}-72-heads", attends, _setup, Step([573, -1, 70], 1), True, True)
@@ -111,6 +114,7 @@ def _with_spare_rows(subject: Subject, setup: Setup, rows: int) -> None:
 for _format, _heads, _rows in itertools.product(("fp8", "plain"), (8, 16), (70, 140)):
     _setup = replace(_SETUP, latent=_format, heads=_heads)
     GROUP.add(f"{_rows}-rows-{_format}-{_heads}-heads", _with_spare_rows, _setup, _rows)
+GROUP.add("1060-rows-fp8-8-heads", _with_spare_rows, _SETUP, 1060)
 
 
 def _check_with_any_lse(scene: Scene, step: Step, q: Tensor, picks: Tensor) -> None:

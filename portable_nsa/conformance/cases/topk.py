@@ -139,7 +139,7 @@ def _gaussian(subject: Subject, width: int, lengths: list[int], k: int = 2048) -
     check_topk(subject, subject.normal(len(lengths), width), lengths, k)
 
 
-GROUP.add("one-long-row", _gaussian, 42000, [41999])  # long enough for several blocks to share
+GROUP.add("one-long-row", _gaussian, 67000, [66999])  # long enough for several blocks to share it and its sample
 # More rows than an H100 has multiprocessors, and one that is long enough to be sampled.
 GROUP.add("many-short-rows", _gaussian, 5000, [5000, *range(133)], 100, refits=False)
 GROUP.add("narrower-than-k", _gaussian, 5, [5, 2])
