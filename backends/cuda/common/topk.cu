@@ -4,7 +4,8 @@
 // warp streams spans of 1024 scores through its own ring, 32 adjacent ones to a lane, and lists those that pass in
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms (a radix
 // select). The list's length proves the threshold right. If the cut lies in a plateau of equal scores, only the first
-// of those are listed. Where no threshold serves, the whole row is searched.
+// of those are listed. Where no threshold serves, the whole row is searched. A short row needs none: it all fits in the
+// registers.
 //
 //   every warp:   row --TMA, landed--> ring --> its block's list
 //   every block:  its share of a long row's sample --DSMEM, samples_landed--> every block
@@ -29,6 +30,7 @@ struct Shared {
   Mbarrier landed[WARPS][STAGES];
   union {
     uint2 candidates[CAPACITY];  // a score's bits and its position
+    u32 short_row[CAPACITY];     // sort keys
     int picks[CAPACITY];
   };
   __align__(16) int bins[BINS];  // zero between histograms
@@ -81,6 +83,9 @@ struct Row {
   Mask mask;  // read only for trees
 
   DEVICE bool hides(int position) const { return TREES && position >= mask.prefix && !mask.sees(position); }
+  DEVICE float score_at(int position) const { return position < length ? __ldcg(scores + position) : NEG_INF; }
+  // 0 for a score that is never picked.
+  DEVICE u32 key_of(float score, int position) const { return score > NEG_INF && !hides(position) ? sort_key(score) : 0; }
   DEVICE int misalignment() const { return reinterpret_cast<u64>(scores) / 4 % 4; }
 };
 
@@ -120,14 +125,14 @@ struct Sample {
   float4 batch[BATCH];
   float own;  // the best of this thread's scores
 
-  DEVICE Sample(const Row& row, int attempt, int blocks) {
+  DEVICE Sample(const Row& row, int draw, int blocks) {
     const int skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
     vectors = reinterpret_cast<const float4*>(row.scores + skipped);
     last = (row.length - skipped) / 4 - 1;
     loads = u32(row.length) / 22000 + 1;
     stride = __fdividef(last + 1, loads);
     // A scrambled place within each stratum makes a periodic row look typical.
-    const u32 seed = threadIdx.x + THREADS * attempt, scramble = seed * seed * 0x9e3779b1u;
+    const u32 seed = threadIdx.x + THREADS * draw, scramble = seed * seed * 0x9e3779b1u;
     const u32 stratum = threadIdx.x % 32 * WARPS + threadIdx.x / 32;  // spreads each warp over the whole stride
     place = (stratum + scramble * 0x1p-32f) * stride / THREADS;
     sharers = CLUSTER > 1 && loads > BATCH ? blocks : 1;
@@ -314,8 +319,9 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
   float aim = __fdividef(AIM, row.length);
   Threshold threshold;
   UNROLL_BY(1) for (int attempt = 0;; ++attempt) {
-    const bool sampled = row.length > CAPACITY && attempt < SAMPLED_ATTEMPTS && !threshold.ties_stop;
-    Sample sample(row, attempt, blocks);
+    const bool sampled = attempt < SAMPLED_ATTEMPTS && !threshold.ties_stop;
+    // The corrected aim makes up for this draw's error, so the second attempt keeps the draw.
+    Sample sample(row, attempt / 2, blocks);
     if (sampled) sample.load(0);
     UNROLL_BY(1) for (int stage = 0; stage < STAGES; ++stage) {
       copy_span(block, warp, row, first + stage * ROUND + warp * SPAN, stop);
@@ -330,7 +336,7 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
     if (count < k && __syncthreads_count(sample.own == threshold.value) > PLATEAU_SAMPLES) {
       threshold.ties_stop = stop_of_ties(block, row, first, stop, threshold.value, k - count, blocks);
     }
-    aim *= fminf(3.0f, __fdividef(AIM, count + 1));
+    aim *= fminf(3.0f, __powf(__fdividef(AIM, count + 1), 0.75f));  // in full, it would often overshoot
   }
 }
 
@@ -407,7 +413,25 @@ template <class Each> DEVICE void choose(Block& block, Each each, Candidates can
   }
 }
 
-DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out) {
+// Each thread takes ITEMS adjacent scores, by way of shared memory so that the loads are whole lines.
+DEVICE void select_short_row(Block& block, const Row& row, int k, int* out) {
+  float scores[ITEMS];
+  UNROLL for (int i = 0; i < ITEMS; ++i) scores[i] = row.score_at(i * THREADS + threadIdx.x);
+  int own = 0, count = 0;
+  UNROLL for (int i = 0; i < ITEMS; ++i) {
+    const int position = i * THREADS + threadIdx.x;
+    own += (block.s.short_row[position] = row.key_of(scores[i], position)) != 0;
+  }
+  block.running_sum(own, count);
+  Items items;
+  UNROLL for (int i = 0; i < ITEMS; ++i) {
+    items.positions[i] = threadIdx.x * ITEMS + i;
+    items.sort_keys[i] = block.s.short_row[items.positions[i]];
+  }
+  choose(block, [&](auto visit) { visit(items); }, {count, sort_key(NEG_INF) + 1}, k, out);
+}
+
+DEVICE void select_long_row(Block& block, const Row& row, int k, int blocks, int* out) {
   const Candidates candidates = find_candidates(block, row, k, blocks);
   if (cluster_rank() > 0) return;
   Items items;
@@ -424,8 +448,7 @@ DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out
     for (int first = 0; first < row.length; first += CAPACITY) {
       UNROLL for (int i = 0; i < ITEMS; ++i) {
         const int position = items.positions[i] = first + threadIdx.x * ITEMS + i;
-        const float score = position < row.length && !row.hides(position) ? row.scores[position] : NEG_INF;
-        items.sort_keys[i] = score > NEG_INF ? sort_key(score) : 0;
+        items.sort_keys[i] = row.key_of(position < row.length ? row.scores[position] : NEG_INF, position);
       }
       visit(items);
     }
@@ -489,10 +512,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
       row.length = min(p.lengths[index], int(p.width));
     }
     pdl_wait();
-    const int blocks = row.length > SHARED_ROW ? cluster_size() : 1;  // sharing a short row costs more than it saves
+    const int blocks = row.length > max(SHARED_ROW, CAPACITY) ? cluster_size() : 1;  // else it costs more than it saves
     if (cluster_rank() >= blocks) continue;
     int* out = p.out + index * p.out_stride;
-    if (row.length > 0) select_row(block, row, k, blocks, out);
+    if (row.length > CAPACITY) select_long_row(block, row, k, blocks, out);
+    else if (row.length > 0) select_short_row(block, row, k, out);
     else write_all_seen(mask, seen, k, out);
     __syncthreads();
   }

@@ -49,10 +49,6 @@ struct Group {
   DEVICE int first_key_of(int consumer) const { return first_key + consumer * SUBTILE; }
 };
 
-// Keys of a longer row would leave L2 between two groups' reads. A block with a long run of them therefore starts at a
-// multiple of the run's length and comes back for the rest, so that all groups read a key at about the same time.
-constexpr u32 LONG_ROW = 1536, LONG_RUN = 384;  // subtiles
-
 // Calls `visit(group)` for each of the block's groups. Every warp walks them by itself.
 template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit visit) {
   const Tokens& tokens = p.tokens;
@@ -70,8 +66,8 @@ template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit v
   const u32 first = warp_uniform(tokens.pass_starts[pass]) * u32(SUBTILES_PER_TILE);
   const u32 subtiles = warp_uniform(tokens.pass_starts[pass + 1]) * u32(SUBTILES_PER_TILE) - first;
   const u32 each = subtiles / gridDim.x, spare = subtiles % gridDim.x;
-  const u32 start = first + each * blockIdx.x + min(spare, blockIdx.x);
-  u32 subtile = start, stop = start + each + (blockIdx.x < spare), put_off = 0;
+  u32 subtile = first + each * blockIdx.x + min(spare, blockIdx.x);
+  const u32 stop = subtile + each + (blockIdx.x < spare);
 
   for (bool fresh = true; subtile < stop; fresh = false) {
     const int tile = subtile / SUBTILES_PER_TILE;
@@ -88,16 +84,11 @@ template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit v
     const int first_tile = tokens.tile_starts[token], stop_tile = tokens.tile_stops[token];
     const int visible = lane < GROUP && token + lane < max_tokens ? tokens.visible[token + lane] : 0;
     const u32 origin = first_tile * u32(SUBTILES_PER_TILE), end = min(stop, stop_tile * u32(SUBTILES_PER_TILE));
-    if (!READ_ONCE && fresh && each >= LONG_RUN && (stop_tile - first_tile) * SUBTILES_PER_TILE > LONG_ROW) {
-      subtile = min(end, origin + (subtile - origin + each - 1) / each * each);
-      put_off = subtile - start;
-    }
     visit(Group{token, min(size, int(p.query_tokens) - token), int(subtile - origin) * SUBTILE,
                 min(int(end - origin) * SUBTILE, __reduce_max_sync(ALL_LANES, lane < size ? visible : 0)),
                 (stop_tile - first_tile) * SCORE_TILE, table_row(tokens, token),
                 p.scores + i64(tokens.score_offsets[token]) * SCORE_TILE});
     subtile = end;
-    if (subtile == stop && put_off) subtile = start, stop = start + put_off, put_off = 0;
   }
 }
 

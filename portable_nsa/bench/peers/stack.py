@@ -52,7 +52,7 @@ class Peers:
 
     def _time_score(self, scores: Stage) -> float:
         def error(sample: Sample) -> float:
-            if not len(sample.scores):
+            if len(sample.scores) <= self.data.config.topk:  # all are picked, and a few give no scale to judge by
                 return 0
             worst = (scores(sample.copy)[sample.token, : len(sample.scores)] - sample.scores).abs().max()
             return float(torch.where(worst == 0, 0, worst / sample.scores.abs().max()))

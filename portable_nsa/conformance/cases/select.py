@@ -75,7 +75,7 @@ for _heads in (32, 64):
         ("prefill", _real, Step([30000, 0, 1500], [1500, 2500, 1])),
         ("prefill-in-passes", replace(_real, workspace_bytes=16 << 20), Step([30000, 0, 5000], [700, 2100, 33])),
         ("prefill-plain", replace(_real, index="plain"), Step([9000, 0, 1500], [500, 2500, 1])),
-        ("prefill-past-l2", _real, Step([100000, 131000], [300, 77])),  # blocks may then take keys in another order
+        ("prefill-past-l2", _real, Step([100000, 131000], [300, 77])),
         ("longest", _real, Step([(1 << 20) - 4], 4)),
     ):
         GROUP.add(f"serving-{_name}-{_heads}-heads", selects, _setup, _step, size=Size.LARGE)

@@ -114,6 +114,7 @@ def _adversarial(subject: Subject, rows: list[_Row], width: int, k: int, copies:
 
 for _name, _rows in _ROWS.items():
     GROUP.add(_name, _adversarial, _rows, 9000, 2048)
+    GROUP.add(f"{_name}-4k", _adversarial, _rows, 4000, 2048, size=Size.MEDIUM)
     GROUP.add(f"{_name}-128k", _adversarial, _rows, 1 << 17, 2048, size=Size.MEDIUM)
     GROUP.add(f"{_name}-1m", _adversarial, _rows, 1 << 20, 2048, size=Size.LARGE)
     GROUP.add(f"{_name}-many-rows", _adversarial, _rows, 40000, 2048, 80, size=Size.LARGE)
@@ -142,6 +143,10 @@ def _gaussian(subject: Subject, width: int, lengths: list[int], k: int = 2048) -
 GROUP.add("one-long-row", _gaussian, 67000, [66999])  # long enough for several blocks to share it and its sample
 # More rows than an H100 has multiprocessors, and one that is long enough to be sampled.
 GROUP.add("many-short-rows", _gaussian, 5000, [5000, *range(133)], 100, refits=False)
+# Either side of the lengths at which a block's registers are full.
+_lengths = [full + more for full in (4352, 4608) for more in (0, 1)]
+GROUP.add("full-registers", _gaussian, 4609, _lengths, size=Size.MEDIUM)
+GROUP.add("full-registers-many-rows", _gaussian, 4609, _lengths * 40, size=Size.LARGE)
 GROUP.add("narrower-than-k", _gaussian, 5, [5, 2])
 GROUP.add("negative-length", _gaussian, 2304, [-1, 2304, -(2**31)])
 # Only lengths on a GPU can be too long without an error.
