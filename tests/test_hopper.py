@@ -95,6 +95,11 @@ def test_the_ten_workloads_compile_without_spills():
             )
 
 
+def test_top_k_leaves_the_l1_cache_room_for_its_sample():
+    [picking] = [each for each in launched(WORKLOADS["2"].config, 8, 4, 32768) if each.name == "topk"]
+    assert picking.shared_bytes + 1024 <= 196 << 10  # the next size of Hopper's shared memory halves the L1 cache
+
+
 @functools.cache
 def attention_kernels():
     """Every variant of attention that the launch settings can choose, on the models' own cache and table."""

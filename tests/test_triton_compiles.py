@@ -21,8 +21,8 @@ def test_sm_90_compiles_each_kernel_once_for_all_lengths_and_batch_sizes():
     variants = json.loads(done.stdout)
     assert len(variants) >= 5, "plan, store, score, top-k and attend each launch a kernel"
     # Top-k and attention each have a variant for a batch that fills the card, and one for a batch that does not.
-    # Top-k's second takes two launches.
-    assert {name: count for name, count in variants.items() if count > 1} == {"_topk": 3, "_attend": 2}
+    # Top-k's second takes one launch, or two where rows are long enough to split.
+    assert {name: count for name, count in variants.items() if count > 1} == {"_topk": 4, "_attend": 2}
 
 
 def serve_many_batches():

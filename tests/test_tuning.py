@@ -223,7 +223,8 @@ def test_hoppers_table_covers_every_call_and_follows_the_cards_units():
     assert [launch(units, operation="topk", tokens=100)["blocks"] for units in (132, 100, 99)] == [1, 1, 2]
     heads = WORKLOADS["9"].config.heads
     assert "many_heads" in launch(132, operation="attend", heads=heads, format="fp8", tokens=256)
-    assert "many_heads" not in launch(132, operation="attend", heads=heads, format="fp8_raw", tokens=256)
+    assert "many_heads" in launch(132, operation="attend", heads=heads, format="fp8_raw", tokens=256)
+    assert "many_heads" not in launch(132, operation="attend", heads=heads, format="fp8", tokens=4)
 
 
 def test_a_model_with_further_rules_is_measured_as_its_kernels_see_it(restart, monkeypatch):

@@ -8,6 +8,7 @@ from ..small_models import ARCHITECTURES
 from . import checkpoint
 from .stand_ins import VENDOR
 
+TIMEOUT = 1200  # seconds
 TWO_RANKS = {"tensor_parallel_size": 2}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": checkpoint.DRAFT_STEPS}}
 OVERLAP = {"enable_dbo": True, "dbo_prefill_token_threshold": 16, "dbo_decode_token_threshold": 4}
@@ -48,3 +49,9 @@ def runs(request, installed):
     launches = LAUNCHES | REFUSED
     with engines.started(request, "ci.vllm.serve", launches, lambda name: {VENDOR: name.split("-")[1]}) as runs:
         yield runs
+
+
+def finished(runs, name):
+    run = runs[name].result(TIMEOUT)
+    assert run.status == 0 and run.found, run.log[-6000:]
+    return run

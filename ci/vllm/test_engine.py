@@ -10,15 +10,7 @@ import transformers
 
 from ..small_models import ARCHITECTURES
 from .checkpoint import CONTEXT, DRAFT_STEPS, NEW_TOKENS, TOPK, verify_steps
-from .engines import LAUNCHES, REFUSED
-
-TIMEOUT = 1200  # seconds
-
-
-def finished(runs, name):
-    run = runs[name].result(TIMEOUT)
-    assert run.status == 0 and run.found, run.log[-6000:]
-    return run
+from .engines import LAUNCHES, REFUSED, TIMEOUT, finished
 
 
 @pytest.mark.parametrize("name", LAUNCHES)

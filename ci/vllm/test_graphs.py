@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 
-from .engines import GPU_LAUNCHES
-from .test_engine import finished
+from .engines import GPU_LAUNCHES, finished
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM captures graphs only on a GPU")
 

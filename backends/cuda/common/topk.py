@@ -15,7 +15,6 @@ from ..jit.program import Grid, Program, constants
 from ..jit.structs import Struct
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
 from .relay import PassKernel
-from .support import MAX_CLUSTER
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
@@ -37,16 +36,12 @@ class Settings(NamedTuple):
     threads: int
     stages: int
     blocks: int  # for each multiprocessor
-    cluster: int  # the most blocks that may share a row
+    cluster: int  # the most blocks that may share a row. Room for each one's sample is taken from the L1 cache
     shared_row: int = 40960  # the longest row that a cluster leaves to one block
-
-    def compiled(self) -> "Settings":
-        """One variant serves clusters of every size."""
-        return self._replace(cluster=MAX_CLUSTER if self.cluster > 1 else 1)
 
     def fits(self, target: Target) -> bool:
         spans, candidates = 128 * self.threads * self.stages, 8 * (4096 + self.threads)
-        bins, samples = 16 * self.threads, 4 * self.compiled().cluster * self.threads
+        bins, samples = 16 * self.threads, 4 * self.cluster * self.threads
         return self.blocks * (spans + candidates + bins + samples + 1024) <= target.shared_memory
 
 
@@ -57,8 +52,7 @@ def candidates(target: Target, shape: Shape) -> list[Launch]:
 
 
 def program(arch: str, settings: Settings, trees: bool) -> Program:
-    own = constants(settings.compiled())
-    return TOPK.direct.variant(arch, RELAYED=False, MAX_K=MAX_K, **own, **token_constants(trees=trees))
+    return TOPK.direct.variant(arch, RELAYED=False, MAX_K=MAX_K, **constants(settings), **token_constants(trees=trees))
 
 
 class Topk:
@@ -73,7 +67,8 @@ class Topk:
             return [f"selects at most {MAX_K}, not {problem.width}"]
         plan, arch = problem.plan, self._target.arch
         trees, columns = (plan.trees, plan.capacity) if plan else (False, 0)
-        shapes = (shape.of_topk(problem.width, problem.packed, rows, columns) for rows in (1, shape.LARGEST))
+        sizes = 1, self._target.units, shape.LARGEST
+        shapes = (shape.of_topk(problem.width, problem.packed, rows, columns) for rows in sizes)
         programs = (program(arch, Settings(**self._launches(each)), trees) for each in shapes)
         return TOPK.build_failures(plan if problem.packed and self._relayed else None, *programs)
 

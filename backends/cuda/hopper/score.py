@@ -30,11 +30,12 @@ _PARAMS = Struct(
     """
     TensorMap pages;
     Tokens tokens;
-    const u8* index; i64 page_stride, row_stride, cache_slots;
+    const u8* index; i64 page_stride, cache_slots;
     const u16* queries; i64 token_stride, head_stride;
     const void* weights; i64 weight_token_stride, weight_head_stride, weight_type;
     i64 query_tokens;
     float* scores;
+    i64 row_stride;
     """,
     TOKENS,
 )

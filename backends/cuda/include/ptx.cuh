@@ -283,6 +283,11 @@ DEVICE float f16_low(u32 pair) {
   return x;
 }
 DEVICE float f16_high(u32 pair) { return f16_low(pair >> 16); }
+// Of two bf16 pairs, with any signs. NaN is passed over.
+DEVICE u32 largest_magnitudes(u32 a, u32 b) {
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

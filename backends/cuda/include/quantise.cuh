@@ -17,7 +17,7 @@ DEVICE float input_high(u32 pair) { return HALF ? f16_high(pair) : bf16_high(pai
 // Two pairs of inputs as e4m3. It saturates.
 DEVICE u32 encode_pairs(u32 a, u32 b) { return pack_e4m3(input_low(a), input_high(a), input_low(b), input_high(b)); }
 
-// A Hadamard transform: butterflies within a lane, then across the four. It rounds to the inputs' type.
+// A Hadamard transform: butterflies within a lane, then across the four.
 DEVICE void rotate(float (&x)[LANE_VALUES]) {
   UNROLL for (int stride = 1; stride < LANE_VALUES; stride *= 2) {
     UNROLL for (int i = 0; i < LANE_VALUES; ++i) {
@@ -31,14 +31,7 @@ DEVICE void rotate(float (&x)[LANE_VALUES]) {
     const float sign = threadIdx.x & bit ? -1.0f : 1.0f;
     UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(ALL_LANES, x[i], bit));
   }
-  constexpr float NORM = 0.08838834764831845f;  // 128 ** -0.5
-  UNROLL for (int i = 0; i < LANE_VALUES; i += 2) {
-    const float low = x[i] * NORM, high = x[i + 1] * NORM;
-    const u32 pair = HALF ? pack_f16(low, high) : pack_bf16(low, high);
-    // A value that has left fp16's range stays unrounded.
-    x[i] = HALF && isinf(input_low(pair)) ? low : input_low(pair);
-    x[i + 1] = HALF && isinf(input_high(pair)) ? high : input_high(pair);
-  }
+  UNROLL for (float& each : x) each *= 0.08838834764831845f;  // 128 ** -0.5
 }
 
 struct Quarter {
@@ -52,6 +45,7 @@ struct Quarter {
     }
   }
 
+  DEVICE float at(int i) const { return i % 2 ? input_high(pairs[i / 2]) : input_low(pairs[i / 2]); }
   DEVICE uint4 chunk(int i) const { return {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]}; }
 
   DEVICE void encode(uint4 (&codes)[2]) const {
@@ -60,15 +54,24 @@ struct Quarter {
   }
 
   // Returns the part's scale: the least power of two that brings it within e4m3's 448.
-  template <bool ROTATED> DEVICE float quantise(uint4 (&codes)[2]) const {
-    float x[LANE_VALUES], largest[4] = {1e-4f, 1e-4f, 1e-4f, 1e-4f};
-    UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = i % 2 ? input_high(pairs[i / 2]) : input_low(pairs[i / 2]);
-    if (ROTATED) rotate(x);
-    UNROLL for (int i = 0; i < LANE_VALUES; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(x[i]));
-    const float own = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+  // Rotated values are first rounded to the inputs' type, but for those that have left fp16's range.
+  template <bool ROTATED> DEVICE float quantise(uint4 (&codes)[2]) {
+    float x[LANE_VALUES];
+    UNROLL for (int i = 0; i < LANE_VALUES; ++i) x[i] = at(i);
+    if (ROTATED) {
+      rotate(x);
+      UNROLL for (int i = 0; i < LANE_VALUES; i += 2) pairs[i / 2] = (HALF ? pack_f16 : pack_bf16)(x[i], x[i + 1]);
+    }
+    auto value = [&](int i) { return HALF && isinf(at(i)) ? x[i] : at(i); };
+    u32 largest = 0;
+    UNROLL for (int i = 0; i < LANE_VALUES / 2 && !HALF; ++i) largest = largest_magnitudes(largest, pairs[i]);
+    float own = fmaxf(fmaxf(fabsf(bf16_low(largest)), fabsf(bf16_high(largest))), 1e-4f);
+    UNROLL for (int i = 0; i < LANE_VALUES && HALF; ++i) own = fmaxf(own, fabsf(value(i)));
     const int exponent = (__float_as_int(lanes_max<1, PART_LANES / 2>(own)) - __float_as_int(448.0f) + 0x7fffff) >> 23;
     const float by = __int_as_float((127 - exponent) << 23);
-    auto four = [&](int i) { return pack_e4m3(x[4 * i] * by, x[4 * i + 1] * by, x[4 * i + 2] * by, x[4 * i + 3] * by); };
+    auto four = [&](int i) {
+      return pack_e4m3(value(4 * i) * by, value(4 * i + 1) * by, value(4 * i + 2) * by, value(4 * i + 3) * by);
+    };
     UNROLL for (int i = 0; i < 2; ++i) codes[i] = {four(4 * i), four(4 * i + 1), four(4 * i + 2), four(4 * i + 3)};
     return __int_as_float((127 + exponent) << 23);
   }
