@@ -107,6 +107,20 @@ def test_a_wrong_peer_is_reported_and_not_counted(pool, modules, case, path, spo
     assert result["us"]["attend"] > 0 and (result["us"]["total"] is None) == (case == "pooled")
 
 
+def test_scores_are_not_judged_where_a_token_picks_every_key(pool, modules):
+    exact, topk = modules["vllm"].fp8_mqa_logits, VERIFY.config.topk
+
+    def wrong_at_first(*given, **options):
+        scores = exact(*given, **options)
+        scores[:topk] *= -1
+        return scores
+
+    modules["vllm"].fp8_mqa_logits = wrong_at_first
+    data = WorkloadData(replace(VERIFY, contexts=(topk + 66,), new=topk + 66), pool)
+    result = peers.Peers(data, modules, None).measure(2.0)
+    assert not result["failures"] and "vllm" in result["candidates"]["score"]
+
+
 def test_wrong_blocks_fail_a_peer_whose_picks_are_right(pool, modules, monkeypatch):
     monkeypatch.setattr(stand_ins, "amax_block_keys", worst_first(stand_ins.amax_block_keys))
     result = peers.Peers(WorkloadData(BLOCKS, pool, copies=1), modules, None).measure(2.0)
