@@ -136,6 +136,8 @@ class AttendCall:
     lse: Tensor | None  # fp32 [rows, heads], contiguous
     batch_invariant: bool
     window: Window | None = None  # joins the same softmax. A kernel that does not say it `reads` this gets two calls
+    # For a kernel that `reads` it: whether it may set `out` to a new tensor of that form, in place of filling it.
+    may_replace_out: bool = False
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -313,6 +315,10 @@ def reads(*fields: str) -> Callable[[_Run], _Run]:
     return declare
 
 
+def read_by(run: Callable[..., Any]) -> tuple[str, ...]:
+    return getattr(getattr(run, "func", run), "reads", ())  # through functools.partial too
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """One provider's way of doing one operation."""
@@ -329,7 +335,7 @@ class Kernel:
     extensions: Extensions | None = None  # plan
 
     def reads(self, field: str) -> bool:
-        return field in getattr(getattr(self.run, "func", self.run), "reads", ())  # through functools.partial too
+        return field in read_by(self.run)
 
     def refusals(self, operation: str, problem: Problem) -> list[str]:
         """Why it cannot serve: a format that it does not list, a field that it would ignore, or its objections."""

@@ -186,7 +186,7 @@ def test_the_checks_catch(pool, fault):
 
 
 def test_a_wrong_kernel_gets_no_time(monkeypatch):
-    monkeypatch.setattr(Stages, "attend", lambda self, copy: self.outs[copy].zero_())
+    monkeypatch.setattr(Stages, "attend", lambda self, copy, out: self.outs.update({copy: out.zero_()}))
     (row,) = suite.measure([VERIFY], CPU, {"reference": "reference", "hopper": "hopper"}, {}, None)
     assert row["results"]["reference"] == {"error": "output of token 0: the error is 1, but at most 0.01 is allowed"}
     assert "serves sm_90, not cpu" in row["results"]["hopper"]["error"]

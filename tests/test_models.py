@@ -95,6 +95,17 @@ def test_a_planted_fault_is_caught_by_conformance_and_by_the_self_check(fault, m
     assert "differ from the reference's" in selfcheck.failure("plan", planner, target.CPU, config, torch.device("cpu"))
 
 
+@pytest.mark.parametrize("case", ["v4-ratio-4-mixed", "glm-5.3-flash-mixed"])
+def test_a_kernel_that_replaces_its_output_serves_with_and_without_a_window(case, monkeypatch):
+    @ops.reads("derived", "may_replace_out")
+    def run(call):
+        if call.may_replace_out:
+            call.out = call.out.fill_(torch.nan).clone()
+        RIGHT["attend"].run(call)
+
+    execute(CASES[f"models/{case}"], "cpu", installed(monkeypatch, "replacing", {"attend": ops.Kernel(run)}))
+
+
 def test_the_triton_kernels_pass_the_self_check(device):
     card = target.of(device)
     planner = providers.load(providers.find("portable"), card)["plan"]

@@ -204,6 +204,12 @@ def test_the_options_that_accept_says_it_reads_are_checked(option, wrong):
     assert "differ" in failure("accept", Kernel(reads("min_p", "seeds", "new_lens")(run)))
 
 
+@pytest.mark.parametrize("wrong_when", [True, False])
+def test_a_kernel_that_may_replace_its_output_is_checked_both_ways(wrong_when):
+    run = reads("may_replace_out")(doubled_scale(lambda call: call.may_replace_out == wrong_when))
+    assert "relative error" in failure("attend", Kernel(run))
+
+
 def test_flashmlas_widened_prefill_is_checked():
     flashmla = pytest.importorskip("portable_nsa.backends.cuda.flashmla")
     card, kernel = CARD._replace(vendor="cuda", arch="sm_100"), Kernel(doubled_scale(flashmla._worth_widening))
@@ -260,7 +266,7 @@ def test_a_first_call_under_graph_capture_is_refused_unless_it_was_set_up(tuned,
 
 @pytest.mark.filterwarnings("error")
 def test_a_full_card_is_not_held_against_a_provider(tuned):
-    tuned["attend"] = Kernel(mock.Mock(side_effect=torch.OutOfMemoryError))
+    tuned["attend"] = Kernel(mock.Mock(spec=[], side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         nsa.SparseAttention(CONFIG)
     tuned["attend"] = RIGHT["attend"]

@@ -124,6 +124,21 @@ def test_a_prefill_leaves_out_a_page_outside_the_cache(libraries, device, operat
         plan.check()
 
 
+@pytest.mark.parametrize(("latent", "function"), [("plain", "flash_mla_sparse_fwd"), ("fp8", "flash_mla_with_kvcache")])
+@pytest.mark.parametrize("has_sink", [False, True])
+def test_the_librarys_own_output_is_returned_unless_the_caller_has_one(libraries, device, latent, function, has_sink):
+    step, made, called = Step([100, -1, 70], 1), [], getattr(libraries.flash_mla, function)
+    scene, real = scene_of(device, replace(SMALL, heads=64, latent=latent), step), called.side_effect
+    called.side_effect = lambda *arguments, **options: made.append(real(*arguments, **options)) or made[-1]
+    q, picks, plan = scene.stored(step).q, scene.random_picks(step), scene.plan(step)
+    sink = torch.full((64,), 4.0, device=device) if has_sink else None
+    for given in (None, torch.full_like(q[..., :512], torch.nan)):
+        out, lse = scene.attn.attend(plan, scene.cache, q, picks, sink=sink, out=given, return_lse=True)
+        scene.check_output(step, q, picks, out, lse, sink)
+        assert out.data_ptr() == (made[-1][0] if given is None else given).data_ptr()
+        assert out.is_contiguous()
+
+
 def test_a_tokens_output_does_not_depend_on_the_queries_beside_it(libraries, device):
     step = Step([100], 3)
     scene = scene_of(device, SMALL, step)

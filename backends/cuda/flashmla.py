@@ -19,7 +19,7 @@ from ...devices.target import Target
 from ...errors import UnsupportedError
 from ...kernels import fp8, visibility
 from ...kernels.launch import blocks, launchable
-from ...ops import AttendCall, Kernel, Kernels, Problem
+from ...ops import AttendCall, Kernel, Kernels, Problem, reads
 from ..shared import attend as shared
 from ..shared import runs, vendor
 from ..shared.attend import NOPE, ROPE, Addressing
@@ -34,7 +34,7 @@ _WIDENED = tl.constexpr(8)  # rows in one step of a program
 
 
 def load(target: Target) -> Kernels:
-    attend = _Attend(vendor.library("flash_mla"), target.units)
+    attend = reads("may_replace_out")(_Attend(vendor.library("flash_mla"), target.units))  # it allocates its results
     return {"attend": Kernel(attend, objections, shared.exact_in_bf16, latent_formats=("plain", "fp8"))}
 
 

@@ -146,6 +146,8 @@ def deliver(
 
     A token without picks is known by its count, or by an infinite `lse` [tokens, heads], which is without the sink.
     """
+    if call.may_replace_out and results.shape == call.out.shape:  # copying 128 heads takes a tenth of attention's time
+        call.out = results.detach()
     out = call.out[which.start : None if which.stop == call.limit else which.stop]
     _deliver[(len(out) * blocks(out.shape[1], _HEADS.value),)](
         *(results, *results.shape[:2], lse, *((0, 0) if lse is None else lse.stride()[:2]), counts),

@@ -35,7 +35,7 @@ class Stages:
         self.blocks = [data.visible.new_full((tokens, config.blocks), -2) for _ in self.plans]
         # Top-k alone neither expands picks nor heeds blocks, so it must not write those that `attend` reads.
         self._scored = [each.new_empty(tokens, config.topk) if config._extensions() else each for each in self.picks]
-        self.outs = [data.q.new_full((tokens, config.heads, config.latent_dim), torch.nan) for _ in self.plans]
+        self.outs: dict[int, Tensor] = {}  # each copy's latest
 
     def select(self, copy: int) -> None:
         data = self.data
@@ -44,11 +44,10 @@ class Stages:
             blocks["blocks_out"] = self.blocks[copy]
         self.attn.select(self.plans[copy], data.cache, data.index_q, data.weights, out=self.picks[copy], **blocks)
 
-    def attend(self, copy: int) -> None:
-        data = self.data
-        self.attn.attend(
-            self.plans[copy], data.cache, data.q, self.picks[copy], window=data.window, out=self.outs[copy]
-        )
+    def attend(self, copy: int, out: Tensor | None = None) -> None:
+        """It is timed without `out`, as the engines call it and as the peers run."""
+        data, plan, picks = self.data, self.plans[copy], self.picks[copy]
+        self.outs[copy] = self.attn.attend(plan, data.cache, data.q, picks, window=data.window, out=out)
 
     def total(self, copy: int) -> None:
         self.select(copy)
@@ -74,8 +73,10 @@ class Stages:
 
     def check(self) -> dict[str, float]:
         """Runs every copy, and returns the worst errors. Raises `Mismatch` if one is too large."""
-        for call in self.calls("total"):
-            call()
+        q, width = self.data.q, self.data.config.latent_dim
+        for copy in range(len(self.plans)):
+            self.select(copy)
+            self.attend(copy, q.new_full((*q.shape[:2], width), torch.nan))  # new memory may hold an earlier result
         return self._errors()
 
     def measure(self) -> dict[str, Any]:
@@ -94,7 +95,8 @@ class Stages:
             plan.check()
         if self.data.workload.blocks == "blocks_out":
             self.data.check_blocks(self.blocks)
-        return {"select": self.data.check_picks(self.picks), "attend": self.data.check_outputs(self.picks, self.outs)}
+        outs = [self.outs[copy] for copy in range(len(self.plans))]
+        return {"select": self.data.check_picks(self.picks), "attend": self.data.check_outputs(self.picks, outs)}
 
     def _score_call(self, copy: int) -> ScoreCall:
         data, plan, out = self.data, self.plans[copy], self._scored[copy]

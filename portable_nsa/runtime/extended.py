@@ -212,6 +212,7 @@ class Attend:
             return
         assert other.lse is not None
         self._main.out, self._out = None, out  # the join comes before the result is delivered
+        main.may_replace_out = other.may_replace_out = False
         parts = {"out": main.out, "out_lse": main.lse, "other": other.out, "other_lse": other.lse}
         sums = torch.empty_like(main.lse) if lse else None
         self._join = JoinCall(tokens=step.layer.tokens, cache_slots=step.cache.num_slots, sink=sink, lse=sums, **parts)

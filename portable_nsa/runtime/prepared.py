@@ -108,6 +108,7 @@ class Attend:
     ) -> None:
         self.call = call = layer.attend(q, picks, sink, out, lse)
         self.kernel = layer.kernel("attend", call.out.dtype, width=call.picks.shape[1], sink=sink is not None, lse=lse)
+        call.may_replace_out = out is None and self.kernel.reads("may_replace_out")
         own_inputs = _same_parts(q, call.q_nope, call.q_rope) and call.picks is picks and call.sink is sink
         self.out, self.copied = out, not own_inputs or (out is not None and call.out is not out)
 

@@ -28,6 +28,7 @@ from ..ops import (
     StoreCall,
     TopkCall,
     address,
+    read_by,
 )
 from ..reference import compare, formats, provider
 from ..reference.compare import Mismatch
@@ -198,7 +199,7 @@ def _check_each_way(operation: str, trial: _Trial, kernel: Kernel) -> None:
 
 class _Way:
     def __init__(self, run: Callable[[Any], Any]) -> None:
-        self._run, self.relaunches = run, False
+        self._run, self.relaunches, self.reads = run, False, read_by(run)
 
     def __call__(self, call: Any) -> Any:
         result = self._run(call)
@@ -311,7 +312,7 @@ def _attend(trial: _Trial, kernel: Kernel) -> None:
     call = AttendCall(
         **trial.layer, **inputs, limit=trial.count, out=q.new_empty(nope.shape), lse=lse, batch_invariant=False
     )
-    _close_attention(trial, kernel, call)
+    _close_attention(trial, kernel, replace(call, may_replace_out=kernel.reads("may_replace_out")))
     invariant = not kernel.objections(trial.problem._replace(batch_invariant=True))
     _close_attention(trial, kernel, replace(call, picks=picks[:, :_FEW_PICKS], batch_invariant=invariant))
 

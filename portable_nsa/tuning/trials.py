@@ -1,6 +1,7 @@
 """Runs, checks and times one candidate on one cell. This is what a worker process does."""
 
 import abc
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -171,7 +172,7 @@ class _Attend(_Trial):
         ]
 
     def run(self, kernel: Kernel, copy: int) -> None:
-        kernel.run(self._calls[copy])
+        kernel.run(dataclasses.replace(self._calls[copy], may_replace_out=kernel.reads("may_replace_out")))
 
     def check(self, kernel: Kernel) -> None:
         outs = [call.out.fill_(torch.nan) for call in self._calls]
