@@ -22,6 +22,7 @@ DEFAULTS = {
 }
 # Within top-k, so they attend densely. On a GPU the last is cut, and its rest has a context.
 SHORT_LENS = (21, 30, 31) if torch.cuda.is_available() else (21,)
+LONE_LEN = 13  # too few to be split for overlap
 
 
 def main(checkpoint: Path, result: Path, arguments: dict[str, object]) -> None:
@@ -38,6 +39,9 @@ def main(checkpoint: Path, result: Path, arguments: dict[str, object]) -> None:
     mixed = [long[: again.num_cached_tokens + 3], *(long[-length:] for length in SHORT_LENS)]
     sampling = SamplingParams(temperature=0, max_tokens=1, detokenize=False, logprobs=-1)
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in mixed], sampling, use_tqdm=False)
+    print("a short prompt alone", flush=True)
+    mixed.append(long[-LONE_LEN:])
+    results += llm.generate({"prompt_token_ids": mixed[-1]}, sampling, use_tqdm=False)
     odds = [[entry.logprob for _, entry in sorted(result.outputs[0].logprobs[0].items())] for result in results]
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     found = {

@@ -1,6 +1,6 @@
 """Two plugins of the tests' own. They choose a platform and a vendor's model code, and keep vLLM on loopback.
 
-They also print which steps were dense or sharded by token, and which graphs were replayed.
+They also print which steps were dense or sharded by token, which had index queries, and which graphs were replayed.
 """
 
 import functools
@@ -35,6 +35,7 @@ def register():
 def _announce_steps():
     from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
     from vllm.model_executor.layers.attention.mla_attention import MLACommonBaseImpl
+    from vllm.models.deepseek_v32.common import kernels
     from vllm.v1.attention.ops import shardq
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
@@ -43,6 +44,7 @@ def _announce_steps():
         return f"dense step {context} a context, after {step.num_decode_tokens} sparse tokens"
 
     _announce(MLACommonBaseImpl, "forward_mha", dense)
+    _announce(kernels, "fused_q", lambda *given: f"{0 if given[3] is None else len(given[3])} index queries")
     _announce(shardq, "shard_q", lambda q, shard: f"sharded step after {shard.num_decode_tokens} decode tokens")
     _announce(CudaGraphManager, "run_fullgraph", lambda manager, size: f"full graph of {type(manager).__name__}")
     _announce(

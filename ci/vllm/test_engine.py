@@ -11,6 +11,7 @@ import transformers
 from ..small_models import ARCHITECTURES
 from .checkpoint import CONTEXT, DRAFT_STEPS, NEW_TOKENS, TOPK, verify_steps
 from .engines import LAUNCHES, REFUSED, TIMEOUT, finished
+from .serve import LONE_LEN
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
@@ -39,6 +40,13 @@ def test_short_prompts_attend_densely_beside_a_sparse_request(runs, checkpoints,
     if "full" not in name:
         assert "dense step without a context, after 3 sparse tokens" in run.log
         assert "dense step with a context" in run.log or not ("overlap" in name or torch.cuda.is_available())
+
+
+@pytest.mark.parametrize("name", [name for name in LAUNCHES if "nvidia" in name and "graphs" not in name])
+def test_a_step_that_is_all_dense_has_index_queries_only_for_the_draft(runs, name):
+    counts = re.findall(r"(\d+) index queries", finished(runs, name).log.partition("a short prompt alone")[2])
+    drafting_ranks = LAUNCHES[name].get("tensor_parallel_size", 1) * ("mtp" in name)
+    assert "0" in counts and counts.count(str(LONE_LEN)) == drafting_ranks
 
 
 @pytest.mark.parametrize("name", [name for name in LAUNCHES if "mtp" in name])
