@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tools.compare_engines import __main__ as command
-from tools.compare_engines import report
+from tools.compare_engines import report, workload
 
 
 def test_only_outputs_of_the_same_context_agree():
@@ -31,6 +31,14 @@ def test_stock_has_its_best_launch_in_each_row():
     }
     table = report.table({"model": "m", "layers": 2, "cache": "fp8", "timings": timings, "disagreement": {"a": 0.1}})
     assert "| a | 12.00 | 10.00 | 1.20 |\n| b | 90 | 100 | 0.90 |" in table
+
+
+@pytest.mark.parametrize(
+    ("times", "count"), [([2000, 2010], 2), ([100, 100], 7), ([20, 20], 11), ([96, 104], 18), ([50, 150], 40)]
+)
+def test_a_noisy_row_gets_more_rounds_within_a_bound(times, count):
+    rounds = times * 50
+    assert next(each for each in range(len(rounds)) if workload.are_enough(rounds[:each])) == count
 
 
 def test_a_failed_comparison_does_not_end_the_others(monkeypatch, tmp_path):

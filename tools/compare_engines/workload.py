@@ -14,7 +14,7 @@ DECODES = (1, 32 * K), (32, 2 * K)
 MOST_REQUESTS, CACHED_TOKENS = 32, 76 * K
 FORCED, WATCHED = 0, range(1, 513)  # both sides are made to continue alike, and report the odds of other tokens
 _FEW_STEPS, _MANY_STEPS = 8, 136
-_SECONDS_A_ROW, _LEAST_ROUNDS, _MOST_ROUNDS = 0.7, 2, 11
+_MS_A_ROW, _MS_A_NOISY_ROW, _USUAL_ROUNDS, _STANDARD_ERROR = 700, 4000, 11, 0.01
 
 Prompts = list[list[int]]
 Odds = list[list[list[float]]]  # by request, step and watched token
@@ -50,7 +50,7 @@ def timings(engine: Engine) -> dict[str, list[float]]:
     for shape in PREFILLS:
         engine.flush_cache()
         rounds: list[float] = []
-        while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(rounds) < 1e3 * _SECONDS_A_ROW):
+        while not are_enough(rounds):
             rounds.append(_time(engine, prompts := _prompts(*shape, len(rounds)), 1))
         found[_label("First token", *shape)] = rounds
         if shape in DECODES:  # the prefix cache holds the last round's prompts, so the steps are all that differs
@@ -59,6 +59,14 @@ def timings(engine: Engine) -> dict[str, list[float]]:
             extra = _MANY_STEPS - _FEW_STEPS
             found[_label("Decode step", *shape)] = [(_time(engine, prompts, _MANY_STEPS) - few) / extra for _ in "ab"]
     return dict(sorted(found.items(), key=lambda row: row[0].startswith("First")))
+
+
+def are_enough(rounds: list[float]) -> bool:
+    """A row that waits for the host varies by more than the sides differ, so it goes on until its mean is known."""
+    if len(rounds) < 2 or (len(rounds) < _USUAL_ROUNDS and sum(rounds) < _MS_A_ROW):
+        return False
+    error = statistics.stdev(rounds) / len(rounds) ** 0.5 / statistics.mean(rounds)
+    return bool(error <= _STANDARD_ERROR) or sum(rounds) >= _MS_A_NOISY_ROW
 
 
 def _time(engine: Engine, prompts: Prompts, tokens: int) -> float:

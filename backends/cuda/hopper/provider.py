@@ -1,4 +1,4 @@
-"""The "hopper" provider: a layer's four kernels in CUDA C++, for the models' own geometry in bf16.
+"""The "hopper" provider: a layer's four kernels in CUDA C++, for the models' own geometry.
 
 Their launch settings are in tables/sm_90.json.
 """
