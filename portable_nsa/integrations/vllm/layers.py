@@ -31,17 +31,8 @@ class _NoIndexerOp(SparseAttnIndexer):
 SparseAttnIndexer.register_oot(_NoIndexerOp)
 
 
-def _fused_q(positions: Tensor, q_pe: Tensor, angles: Tensor, index_q: Any, *rest: Any, **options: Any) -> Any:
-    """Leaves out the indexer's part of vLLM's kernel where `Attention._index_query` gave no rows."""
-    options["has_indexer"] = index_q is not None and len(index_q) > 0
-    return fused_q(positions, q_pe, angles, index_q, *rest, **options)
-
-
-cuda_code.fused_q = _fused_q
-
-
 class Attention(cuda_code.DeepseekV32Attention):
-    """CUDA's, and the base of ROCm's."""
+    """The base of both vendors'. As in vLLM, ROCm's code derives from CUDA's."""
 
     drafts = False  # whether it is a draft's
 
@@ -51,7 +42,6 @@ class Attention(cuda_code.DeepseekV32Attention):
         super().__init__(vllm_config, *args, attn_backend=Backend, **kwargs)
         if self.indexer is not None:
             self.indexer.k_cache.get_attn_backend = self.get_attn_backend
-            self.indexer.wq_b.forward = functools.partial(self._index_query, self.indexer.wq_b.forward)
 
     @property
     def topk_indices_buffer(self) -> Tensor:
@@ -70,13 +60,6 @@ class Attention(cuda_code.DeepseekV32Attention):
                 f"portable_nsa does not serve {self.layer_name}, whose fp8 rows have a k_scale of "
                 f"{self._k_scale_float}. Pass --kv-cache-dtype fp8_ds_mla"
             )
-
-    def _index_query(self, project: Callable[[Tensor], Any], q_c: Tensor) -> Any:
-        """No rows in a step that is all dense, where vLLM's code for CUDA would compute them in vain."""
-        step, mode = get_attention_context(self.layer_name)[0], get_forward_context().cudagraph_runtime_mode
-        if not self.drafts and should_skip_indexer_scoring(step, mode):
-            return q_c.new_empty(0, self.indexer.n_head * self.indexer.head_dim), None
-        return project(q_c)
 
     def _select(self, index_q: Tensor, weights: Tensor) -> None:
         if (step := get_attention_context(self.indexer.k_cache.prefix)[0]) is None:
@@ -120,6 +103,31 @@ class Attention(cuda_code.DeepseekV32Attention):
         torch.bmm(latent.transpose(0, 1), self.W_UV, out=heads.transpose(0, 1))
 
 
+class CudaAttention(Attention):
+    """Skips a dense step's index query, as vLLM's code for ROCm does by itself."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.indexer is not None:
+            self.indexer.wq_b.forward = functools.partial(self._index_query, self.indexer.wq_b.forward)
+
+    def _index_query(self, project: Callable[[Tensor], Any], q_c: Tensor) -> Any:
+        """No rows in a step that is all dense."""
+        step, mode = get_attention_context(self.layer_name)[0], get_forward_context().cudagraph_runtime_mode
+        if not self.drafts and should_skip_indexer_scoring(step, mode):
+            return q_c.new_empty(0, self.indexer.n_head * self.indexer.head_dim), None
+        return project(q_c)
+
+
+def _fused_q(positions: Tensor, q_pe: Tensor, angles: Tensor, index_q: Any, *rest: Any, **options: Any) -> Any:
+    """Leaves out the indexer's part of vLLM's kernel where `CudaAttention._index_query` gave no rows."""
+    options["has_indexer"] = index_q is not None and len(index_q) > 0
+    return fused_q(positions, q_pe, angles, index_q, *rest, **options)
+
+
+cuda_code.fused_q = _fused_q
+
+
 def for_rocm(stock: Any) -> type:
     """ROCm's class names aiter's backend outright. `Attention` follows it among the bases, and overrides that."""
 
@@ -127,9 +135,6 @@ def for_rocm(stock: Any) -> type:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self._fp8_kv = False  # all that it still decides is whether queries are rounded to fp8
-
-        def _index_query(self, project: Callable[[Tensor], Any], q_c: Tensor) -> Any:
-            return project(q_c)  # this code skips a dense step's by itself
 
         def _run_indexer(self, q_c: Tensor, index_q_fp8: Tensor, index_k: Tensor | None, weights: Tensor) -> None:
             self._select(index_q_fp8, weights)

@@ -25,7 +25,7 @@ logger = logging.getLogger("vllm.portable_nsa")  # vLLM shows only its own logge
 _CODE = sys.modules[stock.DeepseekV32ForCausalLM.__module__]
 _VENDOR = _CODE.__name__.split(".")[-2]
 _ATTENTION_NAME = "DeepseekV32MLAAttention" if _VENDOR == "amd" else "DeepseekV32Attention"
-_ATTENTION = layers.for_rocm(getattr(_CODE, _ATTENTION_NAME)) if _VENDOR == "amd" else layers.Attention
+_ATTENTION = layers.for_rocm(getattr(_CODE, _ATTENTION_NAME)) if _VENDOR == "amd" else layers.CudaAttention
 
 
 class Target(stock.DeepseekV32ForCausalLM):
