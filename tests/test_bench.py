@@ -154,7 +154,7 @@ def test_the_checks_of_newer_models_catch(pool, fault):
     else:
         picks[:] = data.samples[0].scores.topk(count).indices
     with pytest.raises(compare.Mismatch, match="of token 0"):
-        stages._errors()
+        stages.errors()
 
 
 def test_a_row_whose_data_cannot_be_made_does_not_end_the_run():
@@ -182,7 +182,7 @@ def test_the_checks_catch(pool, fault):
         worst = int(stages.data.samples[0].scores.argmin())
         picks[-1] = {"worst": worst, "repeat": int(picks[0]), "unseen": 299, "missing": -1}[fault]
     with pytest.raises(compare.Mismatch, match="of token 0"):
-        stages._errors()
+        stages.errors()
 
 
 def test_a_wrong_kernel_gets_no_time(monkeypatch):

@@ -16,7 +16,7 @@ from portable_nsa.cli import main
 from portable_nsa.contract.formats import LATENT_FORMATS
 from portable_nsa.devices import target
 from portable_nsa.devices.target import Target
-from portable_nsa.ops import Kernel
+from portable_nsa.ops import Kernel, reads
 from portable_nsa.reference.compare import Mismatch
 from portable_nsa.runtime import dispatch, providers
 from portable_nsa.runtime.providers import Provider
@@ -113,6 +113,18 @@ def test_every_stage_is_checked_before_it_is_timed(operation, monkeypatch):
         assert trials.measure(CPU, Candidate(providers.REFERENCE), cell, torch.inf) > 0
         with mock.patch.object(trials, "_kernel", return_value=Kernel(spoilt[operation])), pytest.raises(Mismatch):
             trials.measure(CPU, Candidate(providers.REFERENCE), cell, torch.inf)
+
+
+@pytest.mark.parametrize("wrong_when", [True, False])
+def test_a_kernel_that_may_replace_its_output_is_checked_both_ways(wrong_when):
+    right = providers.load(providers.REFERENCE, target.CPU)["attend"].run
+
+    @reads("may_replace_out")
+    def spoilt(call):
+        right(dataclasses.replace(call, scale=call.scale * (1.1 if call.may_replace_out == wrong_when else 1)))
+
+    with mock.patch.object(trials, "_kernel", return_value=Kernel(spoilt)), pytest.raises(Mismatch):
+        trials.measure(CPU, Candidate(providers.REFERENCE), next(iter(small("attend"))), torch.inf)
 
 
 def test_a_long_and_hopeless_call_is_timed_only_once():

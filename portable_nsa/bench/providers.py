@@ -28,7 +28,9 @@ def compare(data: WorkloadData, names: Collection[str] = ()) -> dict[str, dict[s
                     refused.append(name)
                     continue
                 stages.check()
-                times[name] = time_us(stages.calls(stage), data.device)
+                taken = time_us(stages.calls(stage), data.device)
+                stages.errors()  # the replays' results count too
+                times[name] = taken
             except Exception as error:  # vendor libraries fail in many ways, and each is reported
                 failures[name] = first_line(error)
         results[stage] = {"auto": chosen, "us": times, "refused": refused, "failures": failures}

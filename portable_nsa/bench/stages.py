@@ -77,12 +77,12 @@ class Stages:
         for copy in range(len(self.plans)):
             self.select(copy)
             self.attend(copy, q.new_full((*q.shape[:2], width), torch.nan))  # new memory may hold an earlier result
-        return self._errors()
+        return self.errors()
 
     def measure(self) -> dict[str, Any]:
         self.check()
         times = {stage: time_us(self.calls(stage), self.data.device) for stage in (*STAGES, "total")}
-        result = {"providers": self.providers, "us": times, "errors": self._errors()}  # the replays' results count too
+        result = {"providers": self.providers, "us": times, "errors": self.errors()}  # the replays' results count too
         result["scratch_bytes"] = self._scratch_bytes()
         one_call = self.data.device.type == "cuda" and not self.data.config._extensions()  # others also pool
         result["eager_host_us"] = self._eager_host_us(_LAYERS_IN_A_ROW) if one_call else None
@@ -90,7 +90,8 @@ class Stages:
         result["first_host_us"] = self._eager_host_us(1, first=True) if one_call else None
         return result
 
-    def _errors(self) -> dict[str, float]:
+    def errors(self) -> dict[str, float]:
+        """As `check`, for whatever ran last."""
         for plan in self.plans:
             plan.check()
         if self.data.workload.blocks == "blocks_out":

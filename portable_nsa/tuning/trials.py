@@ -172,15 +172,20 @@ class _Attend(_Trial):
         ]
 
     def run(self, kernel: Kernel, copy: int) -> None:
-        kernel.run(dataclasses.replace(self._calls[copy], may_replace_out=kernel.reads("may_replace_out")))
+        self._attend(kernel, copy, kernel.reads("may_replace_out"))
 
     def check(self, kernel: Kernel) -> None:
-        outs = [call.out.fill_(torch.nan) for call in self._calls]
-        for call in self._calls:
-            kernel.run(call)
-        self.data.check_outputs(self.picks, outs)
-        if not torch.stack([out.amax() for out in outs]).isfinite().all():
-            raise Mismatch("it left some of the output unwritten, or not finite")
+        for may_replace_out in {False, kernel.reads("may_replace_out")}:
+            for call in self._calls:
+                call.out.fill_(torch.nan)
+            outs = [self._attend(kernel, copy, may_replace_out) for copy in range(len(self._calls))]
+            self.data.check_outputs(self.picks, outs)
+            if not torch.stack([out.amax() for out in outs]).isfinite().all():
+                raise Mismatch("it left some of the output unwritten, or not finite")
+
+    def _attend(self, kernel: Kernel, copy: int, may_replace_out: bool) -> Tensor:
+        kernel.run(call := dataclasses.replace(self._calls[copy], may_replace_out=may_replace_out))
+        return call.out
 
 
 _TRIALS: dict[str, type[_Trial]] = {"score": _Score, "topk": _Topk, "attend": _Attend}
