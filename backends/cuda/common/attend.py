@@ -33,7 +33,7 @@ PARAMS = Struct(
     const int* starts; int* unions; i64 union_tokens, union_rows;
     Tokens window_tokens; Tokens step_tokens;
     const Either<FP8, u8, u16>* window_latent; i64 window_page_stride, window_row_stride, window_slots, step_slots;
-    i64 heads, limit; float scale, union_worth;
+    i64 rows, heads, limit; float scale, union_worth;
     """,
     TOKENS,
 )
@@ -41,6 +41,8 @@ FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
 MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
 MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
 _INVARIANT_TEAMS = 8  # that share a token's picks under `batch_invariant`: more suit one user, and fewer a prefill
+_MOST_TURNS = 8  # tasks of a block. More gain little, and lose more where other kernels hold some multiprocessors
+_PROMPT_TOKENS = 16  # of a request, on average
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -81,6 +83,11 @@ def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: 
     return FEW_HEADS.variant(
         arch, CLUSTERED=clustered, MAX_CLUSTER=MAX_CLUSTER, WIDENED=False, **constants(settings), **common
     )
+
+
+def _blocks_for(tasks: int, at_once: int) -> int:
+    """Whole waves of blocks that each take several tasks in turn."""
+    return min(tasks, at_once * -(-tasks // (at_once * _MOST_TURNS)))
 
 
 class WindowSizes(NamedTuple):
@@ -196,6 +203,12 @@ class Attend:
                 widen = many.widen.variant(arch, **common)
                 kernel = kernel if is_few else many.kernel(arch, common, widened=True)
         groups, words = -(-call.limit // lists.tokens), lists.words
+        group_blocks, blocks = _blocks_for(groups, units), rows * blocks
+        if is_few and sharing and kernel.constants["OCTETS"] == 1:
+            blocks = _blocks_for(blocks, units * kernel.constants["BLOCKS"])
+        # Tasks are dealt out beforehand. That suits prompts, but not requests of all lengths with a few tokens each.
+        elif not is_few and cluster == 1 and call.limit > _PROMPT_TOKENS * call.tokens.limits.max_requests:
+            blocks = _blocks_for(blocks, units)
         pack = PARAMS.packer(
             *("tokens", "latent", "starts", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
             **strides(cache.latent_pages, "page_stride", "row_stride"),
@@ -206,6 +219,7 @@ class Attend:
             **_window_members(window),
             width=picks.shape[1],
             cache_slots=cache.num_slots,
+            rows=rows,
             heads=heads,
             limit=call.limit,
             scale=call.scale,
@@ -221,9 +235,9 @@ class Attend:
             if widen:
                 copy, starts = widened.widen(widen, units, tokens, cache)
                 params = pack(facts, address(copy), address(starts), address(scratch), *addresses)
-            for program in sharing:
-                program.launch(device, groups, params)
-            kernel.launch(device, rows * blocks, own if is_few else params, cluster)
+            for program, size in zip(sharing, (groups, group_blocks), strict=False):
+                program.launch(device, size, params)
+            kernel.launch(device, blocks, own if is_few else params, cluster)
 
         launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
         return None if window else Relaunch(launch)

@@ -23,6 +23,8 @@ constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
 // Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
 constexpr int PITCH = SCALED ? ROW_BYTES : ROW_BYTES + 32;
+constexpr bool LOOPED = !CLUSTERED && OCTETS == 1;
+constexpr int BETWEEN_TASKS = 1 + TEAMS;  // a named barrier
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
 struct __align__(8) Softmax {
@@ -59,6 +61,12 @@ struct Split {
 
   DEVICE explicit Split(int team)
       : first((cluster_rank() * TEAMS + team) * TILE), stride(cluster_size() * TEAMS * TILE) {}
+
+  // In whole rings, so that a block's next task finds them at their first stage.
+  DEVICE int width(const Params& p) const {
+    constexpr u32 WHOLE = LOOPED ? STAGES * TEAMS * TILE : 1;
+    return (WINDOW_PICKS + u32(p.width) + WHOLE - 1) / WHOLE * WHOLE;
+  }
 };
 
 // The place in its tile for this lane's row. A copy that moves a row by half a 32-byte sector takes several times as
@@ -74,16 +82,15 @@ DEVICE int place_of(int position) {
 }
 
 // The producer. Each half of the warp finds the rows of one tile, so a turn serves two.
-DEVICE void produce(const Params& p, Shared& s, int token, int team_index) {
+DEVICE void produce(const Params& p, Shared& s, int token, int team_index, Ring<STAGES>& ring) {
   Team& team = s.teams[team_index];
   const Picks picks(p, token);
   const Split split(team_index);
   const int lane = threadIdx.x % 32, own = lane / TILE * split.stride + lane % TILE;
-  const int turn = 2 * split.stride, width = WINDOW_PICKS + p.width;
+  const int turn = 2 * split.stride, width = split.width(p);
   const int now = picks.read(split.first + own), then = picks.read(split.first + own + turn);
   int later = picks.read(split.first + own + 2 * turn);
   Picks::Found found = picks.look_up(now), next = picks.look_up(then);
-  Ring<STAGES> ring;
   for (int first = split.first; first < width; first += turn) {
     const int place = SCALED ? place_of(found.position) : lane;
     const u8* row = team.rows[place] = picks.row(found);
@@ -279,12 +286,12 @@ DEVICE void attend_tile(Octet (&octets)[OCTETS], const Addresses& at, int team, 
   add_values(octets, at.row + tile, weights);
 }
 
-DEVICE void consume(const Params& p, Shared& s, Octet (&octets)[OCTETS], int team_index, int part) {
+DEVICE void consume(const Params& p, Shared& s, Octet (&octets)[OCTETS], int team_index, int part, int& phase) {
   Team& team = *shared_pointer<Team>(warp_uniform(shared_address(&s.teams[team_index])));
   const Split split(team_index);
   const Addresses addresses(s, team_index, part);
-  for (int left = WINDOW_PICKS + int(p.width) - split.first, phase = 0; left > 0; ++phase) {
-    UNROLL for (int stage = 0; stage < STAGES && left > 0; ++stage, left -= split.stride) {
+  for (int left = split.width(p) - split.first; left > 0; ++phase) {
+    UNROLL for (int stage = 0; stage < STAGES && (LOOPED || left > 0); ++stage, left -= split.stride) {
       team.full[stage].wait(phase);
       const u32 stored = warp_uniform(team.stored[stage]);
       if (stored) attend_tile(octets, addresses, team_index, stage, stored, p.scale * LOG2_E);
@@ -379,12 +386,40 @@ DEVICE void merge(const Params& p, Shared& s, int token, int first_head, int war
   }
 }
 
+// Calls `visit(token, first_head)` for each of the block's tasks. It has several where most may be served already, since
+// a wave of blocks with nothing to do takes over a microsecond.
+struct Tasks {
+  u32 turns = 1;  // a bit for each that is left
+  int token, first_head;
+
+  DEVICE explicit Tasks(const Params& p) {
+    if (LOOPED) {
+      const u32 own = blockIdx.x + threadIdx.x % 32 * gridDim.x;
+      turns = __ballot_sync(ALL_LANES, own < int(p.rows) * head_blocks(p) && !is_served(p, own / head_blocks(p)));
+    }
+    find(p);
+  }
+
+  DEVICE void find(const Params& p) {
+    const u32 task = LOOPED ? blockIdx.x + (__ffs(turns) - 1) * gridDim.x : cluster_index();
+    token = task / head_blocks(p);
+    first_head = task % head_blocks(p) * BLOCK_HEADS;
+  }
+
+  DEVICE bool advance(const Params& p) {
+    if (!LOOPED || !(turns &= turns - 1)) return false;
+    find(p);
+    fence_async_proxy();  // the rings replace the sums again
+    named_sync_across_branches(BETWEEN_TASKS, 32 * (WARPS + TEAMS));
+    return true;
+  }
+};
+
 DYNAMIC_SHARED(Shared);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(const __grid_constant__ Params p) {
   Shared& s = dynamic_shared<Shared>();
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / PARTS, part = warp % PARTS;
-  const int token = cluster_index() / head_blocks(p), first_head = cluster_index() % head_blocks(p) * BLOCK_HEADS;
   if (threadIdx.x < TEAMS * STAGES) {
     Team& own = s.teams[threadIdx.x / STAGES];
     own.full[threadIdx.x % STAGES].init(1);
@@ -401,24 +436,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
   if (CLUSTERED) cluster_arrive();
   pdl_wait();
   pdl_launch_dependents();
-  if (!CLUSTERED && is_served(p, token)) return;
-  check_step_slot(p, token);
+  Tasks tasks(p);
+  if (!tasks.turns || (!LOOPED && !CLUSTERED && is_served(p, tasks.token))) return;
 
   if (team < TEAMS) {
     if constexpr (BORROWS) raise_registers<152>();
-    Octet octets[OCTETS];
-    UNROLL for (int o = 0; o < OCTETS; ++o) octets[o].load(p, token, first_head + 8 * o, part);
-    UNROLL for (int o = 0; o < OCTETS && FP8 && !HALF; ++o) octets[o].convert_to_f16();
-    consume(p, s, octets, team, part);
-    save_softmax(s, octets, team, part);
-    s.all_teams.arrive();
-    s.all_teams.wait(0);  // the sums replace the rings
-    save_sums(s, octets, team, part);
-    s.all_teams.arrive();
-    s.all_teams.wait(1);
-    merge(p, s, token, first_head, warp);
+    int phase = 0;
+    do {
+      const auto [turns, token, first_head] = tasks;
+      const int own = LOOPED ? warp_uniform(warp) : warp, team = own / PARTS, part = own % PARTS;
+      check_step_slot(p, token);
+      Octet octets[OCTETS];
+      UNROLL for (int o = 0; o < OCTETS; ++o) octets[o].load(p, token, first_head + 8 * o, part);
+      UNROLL for (int o = 0; o < OCTETS && FP8 && !HALF; ++o) octets[o].convert_to_f16();
+      consume(p, s, octets, team, part, phase);
+      save_softmax(s, octets, team, part);
+      s.all_teams.arrive();
+      s.all_teams.wait(0);  // the sums replace the rings
+      save_sums(s, octets, team, part);
+      s.all_teams.arrive();
+      s.all_teams.wait(1);
+      merge(p, s, token, first_head, own);
+    } while (tasks.advance(p));
   } else {
     if constexpr (BORROWS) lower_registers<56>();
-    if (part < TEAMS) produce(p, s, token, part);
+    Ring<STAGES> ring;
+    if (part >= TEAMS) return;
+    do produce(p, s, tasks.token, part, ring);
+    while (tasks.advance(p));
   }
 }

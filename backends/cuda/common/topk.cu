@@ -22,8 +22,7 @@
 constexpr int WARPS = THREADS / 32, BINS = 4 * THREADS, SPAN = 1024, ROUND = WARPS * SPAN;
 // ITEMS is odd, which avoids bank conflicts. AIM lies about as many of the sample's deviations from k as from CAPACITY.
 constexpr int ITEMS = 4096 / THREADS + 1, CAPACITY = ITEMS * THREADS, AIM = 2950, SAMPLED_ATTEMPTS = 3;
-constexpr int PLATEAU_SAMPLES = 8;  // more threads than this whose best score is the threshold suggest a plateau
-static_assert(MAX_K + 4 * THREADS <= CAPACITY, "the ties that are listed must fit");
+static_assert(MAX_K <= CAPACITY, "the picks must fit");
 
 struct Shared {
   float spans[WARPS][STAGES][SPAN];
@@ -80,7 +79,8 @@ struct Block {
 struct Row {
   const float* scores;
   int length;
-  Mask mask;  // read only for trees
+  Mask mask;   // read only for trees
+  bool spent;  // whether its scores are probably in L2, and nothing else will read them
 
   DEVICE bool hides(int position) const { return TREES && position >= mask.prefix && !mask.sees(position); }
   DEVICE float score_at(int position) const { return position < length ? __ldcg(scores + position) : NEG_INF; }
@@ -114,6 +114,13 @@ DEVICE float best_of_cluster(Block& block, float own, int blocks) {
   return best;
 }
 
+DEVICE u32 scrambled(u32 n) { return n * n * 0x9e3779b1u; }
+
+struct Threshold {
+  float value;
+  bool tied;  // whether the cut may lie among scores that equal it
+};
+
 // Each thread takes the best of several scores from all over the row: so many that about half of the threads should
 // pass the threshold. It is then a quantile of a warp, whatever the scores' distribution. Every block gets the same
 // one. Scattered loads are slow, so where they take more than one batch a cluster's blocks share them out.
@@ -121,9 +128,9 @@ struct Sample {
   static constexpr int BATCH = 3;
   const float4* vectors;
   int loads, last, sharers;
-  float place, stride;
+  u32 place;  // within a stride, of 2^32
+  float stride;
   float4 batch[BATCH];
-  float own;  // the best of this thread's scores
 
   DEVICE Sample(const Row& row, int draw, int blocks) {
     const int skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
@@ -131,10 +138,10 @@ struct Sample {
     last = (row.length - skipped) / 4 - 1;
     loads = u32(row.length) / 22000 + 1;
     stride = __fdividef(last + 1, loads);
-    // A scrambled place within each stratum makes a periodic row look typical.
-    const u32 seed = threadIdx.x + THREADS * draw, scramble = seed * seed * 0x9e3779b1u;
+    // A scrambled place within each stratum, and a shift for each load, make a periodic row look typical.
+    const u32 seed = threadIdx.x + THREADS * draw;
     const u32 stratum = threadIdx.x % 32 * WARPS + threadIdx.x / 32;  // spreads each warp over the whole stride
-    place = (stratum + scramble * 0x1p-32f) * stride / THREADS;
+    place = stratum * (0x80000000u / THREADS * 2) + scrambled(seed) / THREADS;
     sharers = CLUSTER > 1 && loads > BATCH ? blocks : 1;
   }
 
@@ -142,12 +149,12 @@ struct Sample {
     UNROLL for (int i = 0; i < BATCH; ++i) {
       batch[i] = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
       const int own = (first + i) * sharers + (sharers > 1 ? cluster_rank() : 0);
-      if (own < loads) batch[i] = __ldcg(vectors + min(last, int(place + own * stride)));
+      if (own < loads) batch[i] = __ldcg(vectors + min(last, int((own + (place + scrambled(own)) * 0x1p-32f) * stride)));
     }
   }
 
   // A score that about `share` of the row exceeds. The first batch has been loaded.
-  DEVICE float estimate(Block& block, float share) {
+  DEVICE Threshold estimate(Block& block, float share) {
     float4 best = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
     for (int first = BATCH;; first += BATCH) {
       UNROLL for (float4 v : batch)
@@ -157,12 +164,15 @@ struct Sample {
     }
     // Adjacent keys often score alike, so they go to different lanes.
     auto of_lane = [](float x, int flip) { return __shfl_xor_sync(ALL_LANES, x, flip); };
-    own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
+    float own = fmaxf(fmaxf(best.x, of_lane(best.y, 8)), fmaxf(of_lane(best.z, 16), of_lane(best.w, 24)));
+    const bool single = share > 0.25f;  // the best of four would nearly always pass
+    if (single) own = best.x;
     if (sharers > 1) own = best_of_cluster(block, own, sharers);
-    const float passing = 1 - __powf(1 - fminf(share, 0.9f), 4 * loads);
+    const float passing = 1 - __powf(1 - fminf(share, 0.9f), single ? loads : 4 * loads);
     const float quantile = lanes_nth_largest<32>(own, min(31, int(32.3f * passing)));
     const float quantiles = __uint_as_float(block.of_warps(__float_as_uint(quantile)));
-    return __fadd_rn(lanes_nth_largest<WARPS>(quantiles, WARPS / 2 - 1), 0.0f);  // their median, and never -0.0
+    const float median = __fadd_rn(lanes_nth_largest<WARPS>(quantiles, WARPS / 2 - 1), 0.0f);  // never -0.0
+    return {median, __popc(__ballot_sync(ALL_LANES, quantiles == median)) > 32 / WARPS};  // in more than one warp
   }
 };
 
@@ -195,14 +205,6 @@ DEVICE u32 passing(const float* scores, float threshold) {
   return __funnelshift_r(bits, bits, 4 * threadIdx.x);  // undoes the lane's own start
 }
 
-// A score passes if it exceeds `value`, or before the position `ties_stop`, a multiple of 32, if it equals it.
-struct Threshold {
-  float value;
-  int ties_stop = 0;
-
-  DEVICE float at(int position) const { return position < ties_stop ? nextafterf(value, NEG_INF) : value; }
-};
-
 // Lane b gets the `own` of the cluster's block b, or 0 past the last.
 DEVICE int exchange(Block& block, int own, int blocks) {
   const int lane = threadIdx.x % 32, turn = block.exchanges++;
@@ -218,48 +220,26 @@ DEVICE int sum_before_own_block(int theirs) {
   return __reduce_add_sync(ALL_LANES, threadIdx.x % 32 < cluster_rank() ? theirs : 0);
 }
 
-struct Ties {
-  int stop, count;
+// Of a lane's `ties`, those among the block's first `most`. `seen` counts the block's.
+DEVICE u32 first_ties(Block& block, u32 ties, int most, int& seen) {
+  const int room = most - block.running_sum(__popc(ties), seen);
+  while (room > 0 && __popc(ties) > room) ties &= ties - 1;
+  return room > 0 ? ties : 0;
+}
+
+struct Listed {
+  int count, ties;
 };
 
-// The scores from `first` on that equal `value`: at least `wanted` and fewer than 4 * THREADS more, or all to `stop`.
-DEVICE Ties first_ties(Block& block, const Row& row, int first, int stop, float value, int wanted) {
-  constexpr int STRIDES = 8, STRIDE = 4 * THREADS;  // loaded at once
-  int count = 0;
-  while (first < stop && count < wanted) {
-    u32 ties = 0;  // four bits for each stride
-    UNROLL for (int i = 0; i < 4 * STRIDES; ++i) {
-      const int position = first + i * THREADS + threadIdx.x;
-      ties |= u32(position < stop && __ldcg(row.scores + position) == value) << i;
-    }
-    int with_all = count;
-    block.running_sum(__popc(ties), with_all);
-    if (with_all < wanted) count = with_all, first += STRIDES * STRIDE;
-    else for (; count < wanted; ties >>= 4, first += STRIDE) block.running_sum(__popc(ties & 15), count);
-  }
-  return {first, count};
-}
-
-// Where this block's share of the row's first `wanted` ties ends, or 0 in every block if the row has fewer.
-DEVICE int stop_of_ties(Block& block, const Row& row, int first, int stop, float value, int wanted, int blocks) {
-  UNROLL_BY(1) for (;; blocks = 0) {
-    const Ties own = first_ties(block, row, first, stop, value, wanted);
-    if (blocks <= 1) return blocks && own.count < wanted ? 0 : own.stop;
-    const int theirs = exchange(block, own.count, blocks), before = sum_before_own_block(theirs);
-    if (__reduce_add_sync(ALL_LANES, theirs) < wanted) return 0;
-    if (!before || before + own.count <= wanted) return own.stop;
-    wanted -= before;  // and look again, for only the rest
-  }
-}
-
-// Lists the scores from `first` to `stop` that pass. Past the capacity they are only counted.
-DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, Threshold threshold) {
+// Lists the scores from `first` to `stop` that exceed the threshold, and the first `most_ties` that equal it. Past the
+// capacity they are only counted.
+DEVICE Listed list_candidates(Block& block, const Row& row, int first, int stop, float threshold, int most_ties) {
   const int warp = warp_uniform(threadIdx.x / 32);
-  int count = 0;
+  int count = 0, ties = 0;
   for (; first < stop; first += ROUND) {
     const float* own = block.s.spans[warp][block.reading.stage] + threadIdx.x % 32 * 32;
     const int start = first + warp * SPAN, position = first + 32 * threadIdx.x;
-    u32 bits = 0;
+    u32 bits = 0, tied = 0;
     if (start < stop) {
       block.s.landed[warp][block.reading.stage].wait(block.reading.phase);
       block.reading.advance();
@@ -268,12 +248,14 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, Th
         fence_async_proxy();
         __syncwarp();
       }
-      bits = passing(own, threshold.at(position));
-      bits &= ~__funnelshift_rc(~0u, 0, max(0, stop - position));  // drops the scores from `stop` on
-      if (TREES && bits && position + 32 > row.mask.prefix) {
-        UNROLL_BY(1) for (int i = 0; i < 32; ++i) bits &= ~(u32(row.hides(position + i)) << (31 - i));
+      u32 seen = ~__funnelshift_rc(~0u, 0, max(0, stop - position));  // the scores before `stop`
+      if (TREES && seen && position + 32 > row.mask.prefix) {
+        UNROLL_BY(1) for (int i = 0; i < 32; ++i) seen &= ~(u32(row.hides(position + i)) << (31 - i));
       }
+      bits = passing(own, threshold) & seen;
+      if (__builtin_expect(ties < most_ties, 0)) tied = passing(own, nextafterf(threshold, NEG_INF)) & seen & ~bits;
     }
+    if (__builtin_expect(ties < most_ties, 0)) bits |= first_ties(block, tied, most_ties, ties);
     uint2* front = block.s.candidates + block.running_sum(__popc(bits), count);
     uint2* back = front + __popc(bits) - 1;
     // From both ends at once, which halves the wait.
@@ -288,7 +270,7 @@ DEVICE int list_candidates(Block& block, const Row& row, int first, int stop, Th
     __syncwarp();
     copy_span(block, warp, row, start + STAGES * ROUND, stop);
   }
-  return count;
+  return {count, min(ties, most_ties)};
 }
 
 // Moves the blocks' lists behind the first one's, if they fit, and returns their length in all.
@@ -318,23 +300,32 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
   const int warp = warp_uniform(threadIdx.x / 32);
   float aim = __fdividef(AIM, row.length);
   Threshold threshold;
+  int most_ties;
+  bool proven = false;  // the threshold, by an attempt that listed too many ties
   UNROLL_BY(1) for (int attempt = 0;; ++attempt) {
-    const bool sampled = attempt < SAMPLED_ATTEMPTS && !threshold.ties_stop;
+    const bool sampled = attempt < SAMPLED_ATTEMPTS && !proven;
     // The corrected aim makes up for this draw's error, so the second attempt keeps the draw.
     Sample sample(row, attempt / 2, blocks);
     if (sampled) sample.load(0);
     UNROLL_BY(1) for (int stage = 0; stage < STAGES; ++stage) {
       copy_span(block, warp, row, first + stage * ROUND + warp * SPAN, stop);
     }
-    if (!threshold.ties_stop) threshold.value = sampled ? sample.estimate(block, aim) : NEG_INF;
-    int count = list_candidates(block, row, first, stop, threshold);
-    __syncthreads();
-    if (blocks > 1) count = join_lists(block, count, blocks);
-    if (!sampled || (count <= CAPACITY && (count >= k || threshold.value == NEG_INF))) {
-      return {count, sort_key(threshold.value) + !threshold.ties_stop};
+    if (!proven) {
+      threshold = sampled ? sample.estimate(block, aim) : Threshold{NEG_INF};
+      threshold.tied |= attempt > 0;
+      most_ties = threshold.tied ? k : 0;
     }
-    if (count < k && __syncthreads_count(sample.own == threshold.value) > PLATEAU_SAMPLES) {
-      threshold.ties_stop = stop_of_ties(block, row, first, stop, threshold.value, k - count, blocks);
+    const Listed own = list_candidates(block, row, first, stop, threshold.value, most_ties);
+    __syncthreads();
+    int count = blocks > 1 ? join_lists(block, own.count, blocks) : own.count;
+    if (!sampled || (count <= CAPACITY && (count >= k || threshold.value == NEG_INF))) {
+      return {count, sort_key(threshold.value) + !threshold.tied};
+    }
+    if (count > CAPACITY && threshold.tied) {  // now each block can tell how many of its ties are wanted
+      const int theirs = blocks > 1 ? exchange(block, own.ties, blocks) : threadIdx.x % 32 ? 0 : own.ties;
+      count -= __reduce_add_sync(ALL_LANES, theirs);
+      most_ties = max(0, k - count - sum_before_own_block(theirs));
+      proven = count <= CAPACITY;
     }
     aim *= fminf(3.0f, __powf(__fdividef(AIM, count + 1), 0.75f));  // in full, it would often overshoot
   }
@@ -431,8 +422,16 @@ DEVICE void select_short_row(Block& block, const Row& row, int k, int* out) {
   choose(block, [&](auto visit) { visit(items); }, {count, sort_key(NEG_INF) + 1}, k, out);
 }
 
+// Spares L2 writing them back to memory, which would slow attention's gather.
+DEVICE void discard_scores(const Row& row, int blocks) {
+  constexpr int LINE = 32;
+  UNROLL_BY(1) for (int at = LINE * (cluster_rank() * THREADS + threadIdx.x); at < row.length; at += LINE * THREADS * blocks)
+    discard_line(row.scores + at);
+}
+
 DEVICE void select_long_row(Block& block, const Row& row, int k, int blocks, int* out) {
   const Candidates candidates = find_candidates(block, row, k, blocks);
+  if (row.spent && candidates.count <= CAPACITY) discard_scores(row, blocks);
   if (cluster_rank() > 0) return;
   Items items;
   if (candidates.count <= CAPACITY) {
@@ -508,6 +507,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
       mask = Mask(p.tokens, token, p.cache_slots);
       seen = mask.visible ? position + 1 : 0;
       row.length = seen > k ? min(mask.visible, int(p.width)) : 0;
+      row.spent = i64(row.length) * (stop - first) <= p.spent_scores;
     } else if (index < p.live_rows) {
       row.length = min(p.lengths[index], int(p.width));
     }

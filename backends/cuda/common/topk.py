@@ -18,6 +18,8 @@ from .relay import PassKernel
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
+_MOST_WAVES = 3
+_CACHED_SCORES = 6 << 20  # of a larger pass, Hopper's L2 has written most back before top-k starts
 _PARAMS = Struct(
     "Params",
     """
@@ -25,7 +27,7 @@ _PARAMS = Struct(
     const float* scores; i64 row_stride, width;
     const int* lengths; i64 live_rows;
     int* out; i64 out_stride, rows, k;
-    i64 cache_slots, first_token;
+    i64 cache_slots, first_token, spent_scores;
     """,
     TOKENS,
 )
@@ -76,12 +78,17 @@ class Topk:
         settings, rows, units = Settings(**self._launches(shape)), shape.tokens, self._target.units
         kernel = program(self._target.arch, settings, trees)
         cluster = kernel.largest_cluster(device, rows, max(1, min(settings.cluster, units // rows)))
-        if in_passes:  # most hold few of the rows, or none. Fewer sizes are fewer graphs in hopper/passes.py
-            rows = min(1 << (rows - 1).bit_length(), settings.blocks * units // cluster)
+        at_once = settings.blocks * units // cluster
+        # Most passes hold few of the rows, or none, and a prompt's first rows take less than a block's start.
+        if in_passes or rows > _MOST_WAVES * at_once:
+            rows = min(1 << (rows - 1).bit_length(), at_once)  # fewer sizes are fewer graphs in hopper/passes.py
         return Grid(kernel, cluster * rows, cluster)
 
-    def prepare(self, call: TopkCall) -> tuple[Grid, Callable[..., bytes]]:
-        """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
+    def prepare(self, call: TopkCall, last_reader: bool = False) -> tuple[Grid, Callable[..., bytes]]:
+        """What all passes share: the grid, and a packer of the parameters, which takes the addresses.
+
+        The `last_reader` of packed scores may destroy them.
+        """
         scores, out, tokens = call.scores, call.out, call.tokens
         (rows, k), device = out.shape, out.get_device()
         if tokens is None or call.pass_index is None:
@@ -100,6 +107,7 @@ class Topk:
             k=k,
             cache_slots=call.cache_slots,
             first_token=call.first_token,
+            spent_scores=_CACHED_SCORES * last_reader,
         )
 
         def pack(tokens: Tokens | None, *addresses: int) -> bytes:

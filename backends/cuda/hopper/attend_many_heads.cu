@@ -23,10 +23,11 @@
 
 static_assert(TOKENS == 1 || !CLUSTERED, "neighbours share rows only in large batches");
 
-constexpr int THREADS = 384, TILE = 64, PANEL_BYTES = 64 * 128, PANELS = DIM / 64 + ROPE / 64;
+constexpr int THREADS = 384, WARPS = THREADS / 32, TILE = 64, PANEL_BYTES = 64 * 128, PANELS = DIM / 64 + ROPE / 64;
 constexpr int ROTARY = DIM / 64, WEIGHTS = ROTARY;  // panels
 constexpr int LEFT = 0, RIGHT = 1;                  // the halves of a stage
 constexpr int BOTH_CONSUMERS = 1, LEFT_CONSUMER = 2, RIGHT_CONSUMER = 3;  // named barriers
+constexpr int OUTPUT_PITCH = 2 * DIM + 16;  // the padding avoids bank conflicts
 constexpr u32 MANTISSA = 0x7fffff;
 
 // An fp8 row has one factor, which puts the largest of its four ratios `scale / factor` at 128. A part whose ratio is
@@ -49,35 +50,70 @@ struct __align__(16) TileFacts {
 };
 
 struct Shared {
-  u8 queries[PANELS][PANEL_BYTES];  // and at the end the output
+  u8 queries[PANELS][PANEL_BYTES];
   union {
-    u8 stages[2][WEIGHTS + 1][PANEL_BYTES];
+    u8 stages[2][WEIGHTS + 1][PANEL_BYTES];  // and, after a task's last tile, its output
     float split_sums[64][DIM + 8];  // at the end. The padding avoids bank conflicts
   };
   TileFacts facts[4];  // the right consumer can be two tiles behind the producer
   float query_scales[64], normalisers[64];
   float2 split_softmax[64];  // each head's base and total
-  Mbarrier full[2][2], empty[2][2], weights_ready[2], normalisers_ready;
-  int used[THREADS / 32];
-  int3 of_groups[THREADS / 32];
+  Mbarrier full[2][2], empty[2][2], weights_ready[2];
+  int tiles[WARPS];  // of each turn's task
+  int3 of_groups[WARPS];
 };
 
 // Row r of a block's MMAs is head `first_head + r % HEAD_ROWS` of token `token + r / HEAD_ROWS`.
 constexpr int HEAD_ROWS = 64 / TOKENS;
 
-// A block's first token and first head. Large batches go from the last, since a prompt's later tokens have more rows.
-DEVICE int2 task_of(const Params& p, u32 block) {
-  if (!CLUSTERED) block = gridDim.x - 1 - block;
-  if (TOKENS > 1) return {int(block) * TOKENS, 0};
-  const u32 head_blocks = (u32(p.heads) + 63) / 64;
-  return {int(block / head_blocks), int(block % head_blocks * 64)};
-}
+struct Task {
+  int token, first_head;
 
-DEVICE int token_of(int token, int row) { return TOKENS > 1 ? token + row / HEAD_ROWS : token; }
-DEVICE int head_in(int first_head, int row) { return TOKENS > 1 ? row % HEAD_ROWS : first_head + row; }
-DEVICE bool exists(const Params& p, int token, int first_head, int row) {
-  return head_in(first_head, row) < p.heads && (TOKENS == 1 || token_of(token, row) < p.limit);
-}
+  // Large batches go from the last token, since a prompt's later tokens have more rows.
+  DEVICE Task(const Params& p, u32 number) {
+    if (!CLUSTERED) number = count(p) - 1 - number;
+    const u32 head_blocks = TOKENS > 1 ? 1 : (u32(p.heads) + 63) / 64;
+    token = number / head_blocks * TOKENS;
+    first_head = number % head_blocks * 64;
+  }
+
+  DEVICE static int count(const Params& p) {
+    return TOKENS > 1 ? group_count<TOKENS>(p) : int(p.rows) * ((int(p.heads) + 63) / 64);
+  }
+  DEVICE int token_at(int row) const { return TOKENS > 1 ? token + row / HEAD_ROWS : token; }
+  DEVICE int head_at(int row) const { return TOKENS > 1 ? row % HEAD_ROWS : first_head + row; }
+  DEVICE u16* output(const Params& p, int row) const {
+    return p.out + token_at(row) * p.out_token_stride + head_at(row) * p.out_head_stride;
+  }
+  DEVICE bool has(const Params& p, int row) const {
+    return head_at(row) < p.heads && (TOKENS == 1 || token_at(row) < p.limit);
+  }
+};
+
+// A bit for each turn in which the block still has a task. Tasks are dealt to and fro, which evens out a prompt's.
+struct Turns {
+  u32 left;
+
+  DEVICE static u32 number(int turn) {
+    return CLUSTERED ? cluster_index() : turn * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  }
+
+  DEVICE static Turns find(const Params& p) {
+    if (CLUSTERED) return {1};
+    const u32 own = number(threadIdx.x % 32);
+    bool wanted = own < Task::count(p);
+    if (wanted && TOKENS > 1) wanted = groups(p)[Task(p, own).token / TOKENS].length != DECLINED;
+    if (wanted && TOKENS == 1) wanted = !is_served(p, Task(p, own).token);
+    return {__ballot_sync(ALL_LANES, wanted)};
+  }
+
+  DEVICE int now() const { return CLUSTERED ? 0 : __ffs(left) - 1; }
+  DEVICE Task task(const Params& p) const { return {p, number(now())}; }
+  DEVICE Turns rest() const { return {CLUSTERED ? 0 : left & (left - 1)}; }
+};
+
+// For work that is done once a task. The compiler would keep all that follows from threadIdx in registers throughout.
+DEVICE u32 fresh_thread() { return opaque(threadIdx.x); }
 
 // A group's list, read as a token's Picks are.
 struct Listed {
@@ -107,42 +143,59 @@ DEVICE uint4 multiply_eight(uint4 v, u32 pair) {
   return {multiply_f16(v.x, pair), multiply_f16(v.y, pair), multiply_f16(v.z, pair), multiply_f16(v.w, pair)};
 }
 
-// The tiles up to the last pick that counts.
-DEVICE int count_tiles(Shared& s, const Picks& picks) {
-  int used = min(picks.width, WINDOW_PICKS);
-  UNROLL_BY(6) for (int i = WINDOW_PICKS + threadIdx.x; i < picks.width; i += THREADS)
-    used = picks.mask.sees(picks.picks[i]) ? i + 1 : used;
+// Each task's tiles, up to the last pick that counts. The warps share out the tasks.
+DEVICE void count_tiles(const Params& p, Shared& s, Turns turns) {
+  constexpr int BATCH = CLUSTERED ? 6 : 22;  // loads in flight
+  const int sharers = WARPS / (32 - __clz(turns.left)), turn = threadIdx.x / 32 / sharers, stride = 32 * sharers;
+  if (!(turns.left >> turn & 1)) return;
+  const int token = Task(p, Turns::number(turn)).token;
+  const Picks picks(p, token);
+  int used = TOKENS > 1 ? groups(p)[token / TOKENS].length : min(picks.width, WINDOW_PICKS);
+  for (int first = WINDOW_PICKS + threadIdx.x % stride; TOKENS == 1 && first < picks.width; first += BATCH * stride) {
+    int batch[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i) batch[i] = first + i * stride < picks.width ? picks.picks[first + i * stride] : -1;
+    UNROLL for (int i = 0; i < BATCH; ++i) used = picks.mask.sees(batch[i]) ? first + i * stride + 1 : used;
+  }
   used = __reduce_max_sync(ALL_LANES, used);
-  if (threadIdx.x % 32 == 0) s.used[threadIdx.x / 32] = used;
-  __syncthreads();
-  return (__reduce_max_sync(ALL_LANES, s.used[threadIdx.x % (THREADS / 32)]) + TILE - 1) / TILE;
+  if (threadIdx.x % 32 == 0) atomicMax(s.tiles + turn, (used + TILE - 1) / TILE);
 }
 
+// A task's picks from `first` up to `stop`, in tiles. The blocks of a cluster each take a share.
+struct Share {
+  int first, stop;
+
+  DEVICE Share(const Shared& s, Turns turns) : first(0), stop(s.tiles[turns.now()]) {
+    if (CLUSTERED) first = stop * cluster_rank() / cluster_size(), stop = stop * (cluster_rank() + 1) / cluster_size();
+  }
+  DEVICE int tiles() const { return stop - first; }
+};
+
 // Whether this launch is worth its while. A few long lists would leave most SMs idle, and every block finds the same.
-DEVICE bool serve_together(const Params& p, Shared& s, Group& own) {
+DEVICE bool serve_together(const Params& p, Shared& s, Turns turns) {
   auto reduced = [](int3 v) {
     return int3{__reduce_max_sync(ALL_LANES, v.x), __reduce_add_sync(ALL_LANES, v.y), __reduce_add_sync(ALL_LANES, v.z)};
   };
   int3 rows = {};  // of the longest list; and in tiles, of all lists and of their tokens alone
-  for (int i = threadIdx.x; i < gridDim.x; i += THREADS) {
+  for (int i = threadIdx.x; i < Task::count(p); i += THREADS) {
     const int length = groups(p)[i].length, alone = groups(p)[i].alone;
     if (length != DECLINED) rows = {max(rows.x, length), rows.y + length / TILE, rows.z + alone / TILE};
   }
   rows = reduced(rows);
   if (threadIdx.x % 32 == 0) s.of_groups[threadIdx.x / 32] = rows;
   __syncthreads();
-  rows = reduced(threadIdx.x % 32 < THREADS / 32 ? s.of_groups[threadIdx.x % 32] : int3{});
+  rows = reduced(threadIdx.x % 32 < WARPS ? s.of_groups[threadIdx.x % 32] : int3{});
   // The last wave is half idle, on average.
   const int longest = rows.x / TILE * sm_count(), together = max(longest, rows.y + longest / 2 * (rows.y > longest));
   if (together >= rows.z) return false;
-  if (threadIdx.x == 0) own.served = 1;
+  if (threadIdx.x < WARPS && turns.left >> threadIdx.x & 1)
+    groups(p)[Task(p, Turns::number(threadIdx.x)).token / TOKENS].served = 1;
   return true;
 }
 
 // ---- The producer. A warp takes 16 rows, and lane l finds row l % 16. Eight lanes then share a row, and a thread has
 // a chunk of each panel for four rows: row_index(0) to row_index(3).
 
-DEVICE u32 warp_first_row() { return threadIdx.x % 128 / 32 * 16; }
+DEVICE u32 warp_first_row(u32 thread = threadIdx.x) { return thread % 128 / 32 * 16; }
 DEVICE int row_index(int i) { return warp_first_row() + 4 * i + threadIdx.x % 32 / 8; }
 DEVICE int own_row_index() { return warp_first_row() + threadIdx.x % 16; }
 
@@ -248,7 +301,8 @@ DEVICE void prefetch_row(const u8* own) {
   UNROLL for (int at = 0; at < ROW_BYTES; at += 256) prefetch(own + min(ROW_BYTES - 1, at + line));
 }
 
-template <class Rows> DEVICE void produce(Shared& s, const Rows& picks, int tiles) {
+// Tiles are numbered on from one task to the next.
+template <class Rows> DEVICE void produce_task(Shared& s, const Rows& picks, int first_tile, int stop) {
   const int own = own_row_index();
   const int first = picks.read(own), second = picks.read(own + TILE);
   int position = picks.read(own + 2 * TILE), index = own + 3 * TILE;
@@ -268,29 +322,49 @@ template <class Rows> DEVICE void produce(Shared& s, const Rows& picks, int tile
   auto publish_masks = [&](int tile) {
     if constexpr (TOKENS > 1) {
       if (threadIdx.x % 128 < MASK_WORDS) s.facts[tile % 4].masks[threadIdx.x % MASK_WORDS] = mask_word;
-      mask_word = picks.mask_word(tile + 1);
+      mask_word = picks.mask_word(tile - first_tile + 1);
     }
   };
   if constexpr (FP8) {
     Widener widener;
-    const u8* start = next_row();
-    widener.load(start, LEFT);
-    widener.load(start, RIGHT);
-    for (int tile = 0; tile < tiles; ++tile) {
+    const u8* row = next_row();
+    widener.load(row, LEFT);
+    widener.load(row, RIGHT);
+    for (int tile = first_tile; tile < stop; ++tile) {
       publish_masks(tile);
       widener.widen(s, tile, LEFT);
-      const u8* ahead = next_row();
-      widener.load(ahead, LEFT);
+      row = next_row();
+      widener.load(row, LEFT);
       widener.widen(s, tile, RIGHT);
-      widener.load(ahead, RIGHT);
+      widener.load(row, RIGHT);
     }
   } else {
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int tile = first_tile; tile < stop; ++tile) {
       publish_masks(tile);
       copy_tile(s, tile, next_row());
     }
-    cp_async_wait_all();
   }
+}
+
+DEVICE void produce(const Params& p, Shared& s, Turns turns) {
+  for (int tile = 0; turns.left; turns = turns.rest()) {
+    const int token = turns.task(p).token;
+    const Share share(s, turns);
+    const int stop = tile + share.tiles();
+    if constexpr (TOKENS > 1) {
+      const int group = token / TOKENS;
+      produce_task(s, Listed{p, {p, group, Task::count(p)}, groups(p)[group].length}, tile, stop);
+    } else {
+      Picks picks(p, token);
+      // The same address, in uniform registers. With two registers fewer to spare, widening takes up to 3% longer.
+      const int table_index = __reduce_max_sync(ALL_LANES, token < p.limit ? p.tokens.rows[token] : 0);
+      picks.table = p.tokens.table + table_index * p.tokens.table_stride;
+      if (CLUSTERED) picks.narrow(share.first * TILE, share.stop * TILE);
+      produce_task(s, picks, tile, stop);
+    }
+    tile = stop;
+  }
+  cp_async_wait_all();
 }
 
 // ---- The consumers. As in wgmma's accumulators, a thread holds sums of the heads head_of(0) and head_of(1).
@@ -298,16 +372,32 @@ template <class Rows> DEVICE void produce(Shared& s, const Rows& picks, int tile
 DEVICE int head_of(int h) { return warp_first_row() + threadIdx.x % 32 / 4 + 8 * h; }
 
 // This lane's address for stmatrix, which writes 16 columns of the warp's 16 rows.
-DEVICE u32 matrix_row(const u8* panel, int k) {
-  return shared_address(panel) + swizzled(warp_first_row() + threadIdx.x % 16, 2 * k + threadIdx.x % 32 / 16);
+DEVICE u32 matrix_row(const u8* panel, int k, u32 thread = threadIdx.x) {
+  return shared_address(panel) + swizzled(warp_first_row(thread) + thread % 16, 2 * k + thread % 32 / 16);
 }
 
-DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) {
+// A consumer's thread copies a chunk of each panel for two rows.
+DEVICE void request_queries(const Params& p, Shared& s, Task task) {
+  const u32 thread = fresh_thread(), chunk = thread % 8;
+  UNROLL_BY(1) for (int row = thread / 8; row < 64; row += 32) {
+    const int head = min(task.head_at(row), int(p.heads) - 1);
+    const int token = TOKENS > 1 ? min(task.token_at(row), int(p.limit) - 1) : task.token;
+    const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride;
+    const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      const u16* from = panel < ROTARY ? nope + dim_of(panel, chunk) : rope + 8 * chunk;
+      cp_async16(shared_address(s.queries[panel]) + swizzled(row, chunk), from);
+    }
+  }
+}
+
+// With fp8 rows, the queries change type on their way, so they pass through registers when their task starts.
+DEVICE void convert_queries(const Params& p, Shared& s, Task task) {
   const int chunk = threadIdx.x % 8;
   uint4 q[2][PANELS];
   UNROLL for (int i = 0; i < 2; ++i) {
-    const int row = 32 * i + threadIdx.x / 8, head = min(head_in(first_head, row), int(p.heads) - 1);
-    const int own = TOKENS > 1 ? min(token_of(token, row), int(p.limit) - 1) : token;
+    const int row = 32 * i + threadIdx.x / 8, head = min(task.head_at(row), int(p.heads) - 1);
+    const int own = TOKENS > 1 ? min(task.token_at(row), int(p.limit) - 1) : task.token;
     const u16* nope = p.q_nope + own * p.nope_token_stride + head * p.nope_head_stride;
     const u16* rope = p.q_rope + own * p.rope_token_stride + head * p.rope_head_stride;
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
@@ -336,6 +426,11 @@ DEVICE void load_queries(const Params& p, Shared& s, int token, int first_head) 
     }
     UNROLL for (int panel = 0; panel < PANELS; ++panel) chunk_at(s.queries[panel], row, chunk) = q[i][panel];
   }
+}
+
+DEVICE void await_queries(const Params& p, Shared& s, Task task) {
+  if (FP8) convert_queries(p, s, task);
+  else cp_async_wait_all();
   fence_async_proxy();
   named_sync_across_branches(BOTH_CONSUMERS, 256);
 }
@@ -406,13 +501,13 @@ DEVICE void multiply_rest_in_parts(Shared& s, int tile, float (&dots)[32], float
 }
 
 // Adds what the queries' rotary panel lacks under SPLIT_ROPE. No memory is left for it, so it is read for each tile.
-DEVICE void add_trailing_rope(const Params& p, Shared& s, int tile, int2 task, float (&rope_dots)[32]) {
+DEVICE void add_trailing_rope(const Params& p, Shared& s, int tile, Task task, float (&rope_dots)[32]) {
   const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2][ROTARY]));
   UNROLL_BY(1) for (int k = 0; k < 4; ++k) {
     u32 queries[4];
     UNROLL for (int i = 0; i < 4; ++i) {
-      const int row = opaque(head_of(i % 2)), head = min(head_in(task.y, row), int(p.heads) - 1);
-      const int token = min(token_of(task.x, row), int(p.limit) - 1);
+      const int row = opaque(head_of(i % 2)), head = min(task.head_at(row), int(p.heads) - 1);
+      const int token = min(task.token_at(row), int(p.limit) - 1);
       const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
       queries[i] = trailing_bf16(reinterpret_cast<const u32*>(rope)[8 * k + i / 2 * 4 + threadIdx.x % 4]);
     }
@@ -426,7 +521,7 @@ DEVICE void add_trailing_rope(const Params& p, Shared& s, int tile, int2 task, f
 }
 
 // Returns whether the tile has fractions. That is looked up while the first MMAs run.
-DEVICE bool multiply_keys(const Params& p, Shared& s, int tile, int2 task, float (&dots)[32], float (&rope_dots)[32]) {
+DEVICE bool multiply_keys(const Params& p, Shared& s, int tile, Task task, float (&dots)[32], float (&rope_dots)[32]) {
   await_half(s, tile, LEFT);
   wgmma_fence();
   multiply_panels(s, tile, 0, 2, dots, false);
@@ -454,19 +549,27 @@ DEVICE void apply_fractions(Shared& s, int tile, int half) {
   named_sync(half == LEFT ? LEFT_CONSUMER : RIGHT_CONSUMER, 128);
 }
 
-DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int tiles) {
+// Of this thread's two heads. Each lane of a quad has a term of the totals.
+struct Softmax {
+  float base[2] = {NO_BASE, NO_BASE}, total[2] = {};
+};
+
+// Both consumers keep the last tile's stage, for the output.
+DEVICE Softmax consume_left(const Params& p, Shared& s, float (&sums)[128], Task task, int first_tile, int stop) {
   const int quad_lane = threadIdx.x % 4;
   const float scale = p.scale * LOG2_E;
-  float base[2] = {NO_BASE, NO_BASE}, total[2] = {}, nope_scale[2];
+  Softmax softmax;
+  auto& [base, total] = softmax;
+  float nope_scale[2];
   UNROLL for (int h = 0; h < 2; ++h) nope_scale[h] = FP8 && !HALF ? scale * s.query_scales[head_of(h)] : scale;
   auto pair_of = [&](const float* facts, int column) {
     return reinterpret_cast<const float2*>(facts)[4 * column + quad_lane];
   };
 
-  for (int tile = 0; tile < tiles; ++tile) {
+  for (int tile = first_tile; tile < stop; ++tile) {
     TileFacts& facts = s.facts[tile % 4];
     float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
-    const bool has_fractions = multiply_keys(p, s, tile, {token, first_head}, x, rope_dots);
+    const bool has_fractions = multiply_keys(p, s, tile, task, x, rope_dots);
     const u32 picked = TOKENS > 1 ? facts.masks[threadIdx.x / 32 * 4 + quad_lane] : ~0u;
     UNROLL for (int column = 0; column < 8; ++column) {
       const float2 log_factor = pair_of(facts.log_factor, column);
@@ -490,6 +593,27 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
       rescale(sums, factors[0], factors[1]);
     }
     u32 weights[4][4];
+    if constexpr (!FP8) {
+    if (quad_lane == 0) {
+      facts.rescales[head_of(0)] = factors[0];
+      facts.rescales[head_of(1)] = factors[1];
+    }
+    if (has_fractions) apply_fractions(s, tile, LEFT);
+    pin(sums);
+    UNROLL for (int k = 0; k < 4; ++k) {
+      UNROLL for (int i = 8 * k; i < 8 * k + 8; i += 2) {
+        const int h = i / 2 % 2;
+        const float2 inverse = FP8 ? pair_of(facts.inverse, i / 4) : float2{1, 1};
+        asm volatile("" : "+f"(x[i]), "+f"(x[i + 1]));
+        const float a = exp2_fast(x[i] - base[h]), b = exp2_fast(x[i + 1] - base[h]);
+        total[h] = fmaf(a, inverse.x, fmaf(b, inverse.y, total[h]));
+        weights[k][i / 2 % 4] = pack_weights(a, b);
+      }
+      stmatrix(matrix_row(s.stages[tile % 2][WEIGHTS], k), weights[k]);
+      wgmma_fence();
+      add_values(sums, weights[k], s.stages[tile % 2][0], k);
+    }
+    } else {
     UNROLL for (int i = 0; i < 32; i += 2) {
       const int h = i / 2 % 2;
       const float2 inverse = FP8 ? pair_of(facts.inverse, i / 4) : float2{1, 1};
@@ -507,44 +631,47 @@ DEVICE void consume_left(const Params& p, Shared& s, float (&sums)[128], int tok
     pin(sums);
     wgmma_fence();
     UNROLL for (int k = 0; k < 4; ++k) add_values(sums, weights[k], s.stages[tile % 2][0], k);
+    }
     wgmma_commit();
     fence_async_proxy();
     s.weights_ready[tile % 2].arrive();
     wgmma_wait<0>();
     pin(sums);
-    s.empty[tile % 2][LEFT].arrive();
+    if (tile + 1 < stop) s.empty[tile % 2][LEFT].arrive();
   }
-
-  UNROLL for (int h = 0; h < 2; ++h) {
-    const int head = head_in(first_head, head_of(h));
-    const bool real = exists(p, token, first_head, head_of(h));
-    const float all = lanes_sum<1, 2>(total[h]);
-    if (quad_lane > 0) continue;
-    if (CLUSTERED) {
-      s.split_softmax[head_of(h)] = {base[h], all};
-      continue;
-    }
-    s.normalisers[head_of(h)] = real ? normaliser(p, head, base[h], all) : 0;
-    if (real) write_lse(p, token_of(token, head_of(h)), head, base[h], all);
-  }
-  s.normalisers_ready.arrive();
+  return softmax;
 }
 
-// Brings the queries and picks of a block that starts about when this one ends into L2.
-DEVICE void prefetch_next_wave(const Params& p) {
-  const u32 block = blockIdx.x + sm_count(), thread = threadIdx.x % 128;
-  if (block >= gridDim.x) return;
-  const auto [token, first_head] = task_of(p, block);
-  const int head = min(first_head + int(thread) / 2, int(p.heads) - 1);
+DEVICE void publish_softmax(const Params& p, Shared& s, Task task, const Softmax& softmax) {
+  UNROLL for (int h = 0; h < 2; ++h) {
+    const int row = head_of(h);
+    const float base = softmax.base[h], total = lanes_sum<1, 2>(softmax.total[h]);
+    if (threadIdx.x % 4 > 0) continue;
+    if (CLUSTERED) {
+      s.split_softmax[row] = {base, total};
+      continue;
+    }
+    s.normalisers[row] = task.has(p, row) ? normaliser(p, task.head_at(row), base, total) : 0;
+    if (task.has(p, row)) write_lse(p, task.token_at(row), task.head_at(row), base, total);
+  }
+}
+
+// Brings into L2 the queries and picks of this block's next task, or else of a block that starts about when it ends.
+DEVICE void prefetch_next_task(const Params& p, Turns rest) {
+  const u32 thread = fresh_thread() % 128, successor = blockIdx.x + sm_count();
+  if (!rest.left && successor >= gridDim.x) return;
+  const Task task = rest.left ? rest.task(p) : Task(p, successor);
+  const int row = thread / 2, head = min(task.head_at(row), int(p.heads) - 1);
+  const int token = min(task.token_at(row), int(p.rows) - 1);
   const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride + thread % 2 * DIM / 2;
   UNROLL for (int at = 0; at < DIM / 2; at += 64) prefetch(nope + at);
   if (ROPE) prefetch(p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride);
-  if (token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
+  if (TOKENS == 1 && token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
 }
 
-DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], int tiles) {
-  for (int tile = 0; tile < tiles; ++tile) {
-    if (TOKENS == 1 && !CLUSTERED && tile == tiles - 3) prefetch_next_wave(p);
+DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], Turns rest, int first_tile, int stop) {
+  for (int tile = first_tile; tile < stop; ++tile) {
+    if (!CLUSTERED && tile == max(first_tile, stop - 3)) prefetch_next_task(p, rest);
     const TileFacts& facts = s.facts[tile % 4];
     const u64 weights = wgmma_descriptor(shared_address(s.stages[tile % 2][WEIGHTS]));
     s.weights_ready[tile % 2].wait(tile / 2);
@@ -557,36 +684,50 @@ DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], int ti
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);
-    s.empty[tile % 2][RIGHT].arrive();
+    if (tile + 1 < stop) s.empty[tile % 2][RIGHT].arrive();
   }
 }
 
-// Each warp passes its 16 heads through the queries' memory, so that its writes to the output are whole lines.
-DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
-  s.normalisers_ready.wait(0);  // by then the queries are free too
+// Each warp passes its 16 heads through the last tile's stage, so that its writes to the output are whole lines.
+DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], Task task, int last_tile, int half) {
   rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
   if (TOKENS > 1) {  // a weight of 0 does not cancel a NaN in a neighbour's row, so the tokens are then taken alone
     float probe = 0;
     UNROLL for (float sum : sums) probe = fmaf(sum, 0, probe);
-    if (probe != 0) groups(p)[token / TOKENS].served = 0;
+    if (probe != 0) groups(p)[task.token / TOKENS].served = 0;
   }
+  auto& panels = s.stages[last_tile % 2];
+  const u32 thread = fresh_thread();
+  const u32 stage = shared_address(panels), own = stage + (warp_first_row(thread) + thread % 16) * OUTPUT_PITCH;
+  const u32 first = own + 2 * dim_of(4 * half, thread % 32 / 16);
   UNROLL for (int k = 0; k < 16; ++k) {
     u32 packed[4];
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_output(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
-    stmatrix(matrix_row(s.queries[4 * half + k / 4], k % 4), packed);
+    stmatrix(first + 2 * dim_of(k / 4, 2 * (k % 4)), packed);
   }
-  __syncwarp();
-  const int lane = threadIdx.x % 32, panel = 4 * half + lane / 8, first_row = warp_first_row();
-  u16* to = p.out + dim_of(panel, lane % 8);
-  UNROLL for (int row = first_row; row < first_row + 16; ++row) {
-    const i64 at = token_of(token, row) * p.out_token_stride + head_in(first_head, row) * p.out_head_stride;
-    if (exists(p, token, first_head, row)) *reinterpret_cast<uint4*>(to + at) = chunk_at(s.queries[panel], row, lane);
+  fence_async_proxy();
+  named_sync_across_branches(BOTH_CONSUMERS, 256);
+  const int row = warp_first_row(thread) + thread % 16;
+  if (half == RIGHT && thread % 32 < 16 && task.has(p, row)) tma_store(task.output(p, row), own, 2 * DIM);
+}
+
+// In its place, for a task that has had no stage.
+DEVICE void write_zeros(const Params& p, Task task) {
+  const u32 thread = fresh_thread();
+  UNROLL_BY(1) for (int first = 0; first < 64; first += 4) {
+    const int row = first + thread / 64;
+    if (task.has(p, row)) reinterpret_cast<uint4*>(task.output(p, row))[thread % 64] = {};
   }
 }
 
+DEVICE void release_output(Shared& s, int last_tile) {
+  tma_wait_until_read();
+  UNROLL for (Mbarrier& empty : s.empty[last_tile % 2]) empty.arrive();
+}
+
 // In place of write_output. The cluster's consumer warps take the heads in turn, and sum each over the blocks.
-DEVICE void join_splits(const Params& p, Shared& s, float (&sums)[128], int token, int first_head, int half) {
-  named_sync_across_branches(BOTH_CONSUMERS, 256);  // the stages are free
+DEVICE void join_splits(const Params& p, Shared& s, float (&sums)[128], Task task, int half) {
+  const auto [token, first_head] = task;
   UNROLL for (int i = 0; i < 128; i += 2) {
     float* chunk = s.split_sums[head_of(i / 2 % 2)] + dim_of(4 * half + i / 32, i / 4 % 8);
     reinterpret_cast<float2*>(chunk)[threadIdx.x % 4] = {sums[i], sums[i + 1]};
@@ -618,18 +759,34 @@ DEVICE void join_splits(const Params& p, Shared& s, float (&sums)[128], int toke
   cluster_sync();  // a block's memory ends with it
 }
 
-// Narrows the picks to this block's share of the cluster's `tiles`, and returns the tiles in that share.
-DEVICE int take_split(Picks& picks, int tiles) {
-  const int first = tiles * cluster_rank() / cluster_size(), stop = tiles * (cluster_rank() + 1) / cluster_size();
-  picks.narrow(first * TILE, stop * TILE);
-  return stop - first;
+template <int SIDE> DEVICE void consume(const Params& p, Shared& s, Turns turns) {
+  if (!FP8) request_queries(p, s, turns.task(p));
+  for (int tile = 0, released = 0; turns.left; turns = turns.rest()) {
+    const int stop = tile + Share(s, turns).tiles();
+    await_queries(p, s, turns.task(p));
+    if (SIDE == RIGHT && tile > released) release_output(s, tile - 1);
+    released = tile;
+    float sums[128] = {};
+    Softmax softmax;
+    if (SIDE == LEFT) softmax = consume_left(p, s, sums, turns.task(p), tile, stop);
+    else consume_right(p, s, sums, turns.rest(), tile, stop);
+    if (!FP8 && turns.rest().left) request_queries(p, s, turns.rest().task(p));
+    const Task task = Turns{opaque(turns.left)}.task(p);
+    if (SIDE == LEFT) publish_softmax(p, s, task, softmax);
+    named_sync_across_branches(BOTH_CONSUMERS, 256);  // and no warp reads the values any more
+    if (CLUSTERED) join_splits(p, s, sums, task, SIDE);
+    else if (stop > tile) write_output(p, s, sums, task, stop - 1, SIDE);
+    else write_zeros(p, task);
+    check_step_slot(p, task.token);
+    tile = stop;
+  }
+  if (SIDE == RIGHT && !CLUSTERED) tma_wait_until_read();
 }
 
 DYNAMIC_SHARED(Shared);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const __grid_constant__ Params p) {
   Shared& s = dynamic_shared<Shared>();
-  const auto [token, first_head] = task_of(p, CLUSTERED ? cluster_index() : blockIdx.x);
   if (threadIdx.x < 4) {
     const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
     // For bf16, each producer thread arrives twice on the left: for its copies, and for the tile's facts.
@@ -637,34 +794,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
     s.empty[stage][half].init(128);
   }
   if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
-  if (threadIdx.x == 0) s.normalisers_ready.init(128);
+  if (threadIdx.x < WARPS) s.tiles[threadIdx.x] = 0;
+  __syncthreads();
   pdl_wait();
   pdl_launch_dependents();
-  if (TOKENS == 1 && !CLUSTERED && is_served(p, token)) return;
-  check_step_slot(p, token);
-  Picks picks(p, token);
-  const Union shared(p, token / TOKENS);
-  const int length = TOKENS > 1 ? groups(p)[token / TOKENS].length : 0;
-  if (TOKENS > 1 && (length == DECLINED || !serve_together(p, s, groups(p)[token / TOKENS]))) return;
-  int tiles = TOKENS > 1 ? (length + TILE - 1) / TILE : count_tiles(s, picks);
-  if (CLUSTERED) tiles = take_split(picks, tiles);
+  const Turns turns = Turns::find(p);
+  if (!turns.left || (TOKENS > 1 && !serve_together(p, s, turns))) return;
   const int role = warp_uniform(threadIdx.x / 128);
+  count_tiles(p, s, turns);
+  __syncthreads();
 
   if (role == 0) {
     raise_registers<FP8 ? 224 : 232>();
-    load_queries(p, s, token, first_head);
-    float sums[128] = {};
-    consume_left(p, s, sums, token, first_head, tiles);
-    (CLUSTERED ? join_splits : write_output)(p, s, sums, token, first_head, LEFT);
+    consume<LEFT>(p, s, turns);
   } else if (role == 1) {
-    lower_registers<160>();
-    load_queries(p, s, token, first_head);
-    float sums[128] = {};
-    consume_right(p, s, sums, tiles);
-    (CLUSTERED ? join_splits : write_output)(p, s, sums, token, first_head, RIGHT);
+    if (FP8) lower_registers<160>();
+    consume<RIGHT>(p, s, turns);
   } else {
-    lower_registers<FP8 ? 120 : 96>();
-    if constexpr (TOKENS > 1) produce(s, Listed{p, shared, length}, tiles);
-    else produce(s, picks, tiles);
+    lower_registers<FP8 ? 120 : 104>();
+    produce(p, s, turns);
   }
 }

@@ -42,7 +42,7 @@ def objections(launches: Callable[[Shape], Launch], problem: Problem) -> list[st
 def select(target: Target, launches: Callable[[Shape], Launch], topk: Topk, call: ScoreCall) -> Relaunch:
     passes, device = call.passes, call.cache.device.index
     scoring, pack_score = score.prepare(target, launches, call)
-    picking, pack_topk = topk.prepare(call.packed(call.out, 0))  # packed scores have no sizes to read
+    picking, pack_topk = topk.prepare(call.packed(call.out, 0), last_reader=True)  # packed scores have no sizes to read
 
     def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
         scratch = score.new_scratch(tokens)

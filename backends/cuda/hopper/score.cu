@@ -27,6 +27,8 @@ constexpr int SUBTILE = 64, SUBTILES_PER_TILE = SCORE_TILE / SUBTILE, HEAD_SLOTS
 constexpr int MMA_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
 constexpr int TOKEN_LANES = 4 / MMA_TOKENS, MMA_COLUMNS = MMA_TOKENS * HEAD_SLOTS;
 constexpr int MMAS = (GROUP + MMA_TOKENS - 1) / MMA_TOKENS, COLUMNS = MMAS * MMA_COLUMNS;
+// The subtiles that take as long as a group's queries. With few columns, the rings hide that.
+constexpr int QUERY_COST = COLUMNS > 64 ? COLUMNS / 16 : 0;
 // With TMA, a subtile whose keys are contiguous in the cache is one copy. Under a page table all subtiles are.
 constexpr bool ONLY_TMA = TMA && TABLE_PAGE > 1;
 
@@ -49,6 +51,34 @@ struct Group {
   DEVICE int first_key_of(int consumer) const { return first_key + consumer * SUBTILE; }
 };
 
+// Where the block's share of the pass's subtiles starts and stops. `stops` are the tiles at which 128 runs of tokens end.
+// With few groups, a block that spans two would finish last. So each run with work is charged for its queries.
+DEVICE uint2 own_share(const int (&stops)[4], u32 first, u32 subtiles, bool few_groups) {
+  auto even_share = [](u32 all) {
+    const u32 each = all / gridDim.x, spare = all % gridDim.x, start = each * blockIdx.x + min(spare, blockIdx.x);
+    return uint2{start, start + each + (blockIdx.x < spare)};
+  };
+  if (!QUERY_COST || !few_groups) return even_share(subtiles);
+  const int lane = threadIdx.x % 32;
+  u32 lengths[4], starts[4], charges = 0, last_end = 0;  // the starts include the charges
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const u32 end = min(max(stops[i] * u32(SUBTILES_PER_TILE), first) - first, subtiles);
+    const u32 end_before = __shfl_up_sync(ALL_LANES, end, 1), start = lane ? end_before : last_end;
+    const u32 working = __ballot_sync(ALL_LANES, end > start);
+    lengths[i] = end - start;
+    starts[i] = start + charges + QUERY_COST * __popc(working << (31 - lane));
+    charges += QUERY_COST * __popc(working);
+    last_end = __shfl_sync(ALL_LANES, end, 31);
+  }
+  auto subtiles_before = [&](u32 cost) {
+    u32 own = 0;
+    UNROLL for (int i = 0; i < 4; ++i) own += min(max(cost, starts[i]) - starts[i], lengths[i]);
+    return __reduce_add_sync(ALL_LANES, own);
+  };
+  const uint2 costs = even_share(subtiles + charges);
+  return {subtiles_before(costs.x), subtiles_before(costs.y)};
+}
+
 // Calls `visit(group)` for each of the block's groups. Every warp walks them by itself.
 template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit visit) {
   const Tokens& tokens = p.tokens;
@@ -65,9 +95,9 @@ template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit v
   stops_of(0, first_stride, first_stops);
   const u32 first = warp_uniform(tokens.pass_starts[pass]) * u32(SUBTILES_PER_TILE);
   const u32 subtiles = warp_uniform(tokens.pass_starts[pass + 1]) * u32(SUBTILES_PER_TILE) - first;
-  const u32 each = subtiles / gridDim.x, spare = subtiles % gridDim.x;
-  u32 subtile = first + each * blockIdx.x + min(spare, blockIdx.x);
-  const u32 stop = subtile + each + (blockIdx.x < spare);
+  const uint2 share = own_share(first_stops, first, subtiles, max_tokens > GROUP && first_stride <= GROUP);
+  u32 subtile = first + share.x;
+  const u32 stop = first + share.y;
 
   for (bool fresh = true; subtile < stop; fresh = false) {
     const int tile = subtile / SUBTILES_PER_TILE;
@@ -230,18 +260,19 @@ struct Query {
   Quarter values;
   u32 weight = 0;
 
-  DEVICE Query(const Params& p, const Group& group, int column) {
-    constexpr int RUN = 2 * TOKEN_LANES;  // adjacent columns of one token: each 8 hold a run of every token
-    const int member = column / MMA_COLUMNS * MMA_TOKENS + column % 8 / RUN;
-    const int token = group.token + member, head = column % MMA_COLUMNS / 8 * RUN + column % RUN;
+  // The group's queries are numbered by member, then by head.
+  DEVICE Query(const Params& p, const Group& group, int number) {
+    const int member = number / HEAD_SLOTS, token = group.token + member, head = number % HEAD_SLOTS;
     if (member >= group.members || head >= HEADS) return;
     values.load(p.queries + token * p.token_stride + head * p.head_stride);
     const i64 at = weight_index(p, token, head);
     weight = p.weight_type ? static_cast<const u16*>(p.weights)[at] : static_cast<const u32*>(p.weights)[at];
   }
 
-  DEVICE void store(const Params& p, Shared& s, int column) {
-    const int lane = threadIdx.x % PART_LANES;
+  DEVICE void store(const Params& p, Shared& s, int number) {
+    constexpr int RUN = 2 * TOKEN_LANES;  // adjacent columns of one token: each 8 hold a run of every token
+    const int lane = threadIdx.x % PART_LANES, member = number / HEAD_SLOTS, head = number % HEAD_SLOTS;
+    const int column = member / MMA_TOKENS * MMA_COLUMNS + head / RUN * 8 + member % MMA_TOKENS * RUN + head % RUN;
     auto chunk = [&](int i) {
       return reinterpret_cast<uint4*>(s.queries + i / 8 * QUERY_PANEL + swizzled(column, i % 8));
     };
@@ -260,15 +291,16 @@ struct Query {
   }
 };
 
+// The columns of tokens that the group lacks keep stale bytes, since their scores are not stored.
 DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
   constexpr int ROUND = CONSUMER_THREADS / PART_LANES;
-  const int warp_column = warp_uniform(threadIdx.x / PART_LANES), own = threadIdx.x % 32 / PART_LANES;
-  Query next(p, group, warp_column + own);
+  const int warp_first = warp_uniform(threadIdx.x / PART_LANES), own = threadIdx.x % 32 / PART_LANES;
+  Query next(p, group, warp_first + own);
   named_sync(ALL_CONSUMERS, CONSUMER_THREADS);  // the last group's have been used
-  UNROLL_BY(1) for (int column = warp_column; column < COLUMNS; column += ROUND) {
+  UNROLL_BY(1) for (int number = warp_first; number < group.members * HEAD_SLOTS; number += ROUND) {
     Query query = next;
-    next = Query(p, group, column + ROUND + own);
-    query.store(p, s, column + own);
+    next = Query(p, group, number + ROUND + own);
+    query.store(p, s, number + own);
   }
   fence_async_proxy();
   named_sync(ALL_CONSUMERS, CONSUMER_THREADS);

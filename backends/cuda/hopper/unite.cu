@@ -146,9 +146,11 @@ DEVICE Group list_group(const Params& p, Shared& s, int first_token, const Union
 DYNAMIC_SHARED(Shared);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) unite(const __grid_constant__ Params p) {
-  pdl_wait();
+  // This needs nothing of widen.cu's, which starts it only once the picks are there. So the two run side by side.
+  if (!WIDENED) pdl_wait();
   pdl_launch_dependents();
-  const Union out(p, blockIdx.x);
+  const Union out(p, blockIdx.x, gridDim.x);
   const Group group = list_group(p, dynamic_shared<Shared>(), blockIdx.x * TOKENS, out);
   if (threadIdx.x == 0) groups(p)[blockIdx.x] = group;
+  if (WIDENED) pdl_exit();
 }

@@ -180,6 +180,8 @@ template <bool ONCE> DEVICE u64 cache_policy() {
   return policy;
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Drops 128 aligned bytes from L2 unwritten. Their values are then undefined.
+DEVICE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 DEVICE void cp_async16(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
@@ -205,6 +207,15 @@ DEVICE void tma_copy(u32 to, const void* from, int bytes, Mbarrier& landed, u64 
       : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
       : "memory");
 }
+
+DEVICE void tma_store(void* to, u32 from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               :
+               : "l"(to), "r"(from), "r"(bytes)
+               : "memory");
+}
+// Until this thread's stores have read their shared memory.
+DEVICE void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // A TMA descriptor: the driver's description of a tensor, and of the tile that one copy takes from it.
 struct __align__(64) TensorMap {

@@ -14,14 +14,15 @@ struct __align__(16) Group {
 
 DEVICE Group* groups(const Params& p) { return reinterpret_cast<Group*>(p.unions); }
 
+template <int SIZE> DEVICE int group_count(const Params& p) { return (int(p.limit) + SIZE - 1) / SIZE; }
+
 struct Union {
   int* slots;  // -1 for a row outside the cache
   // Word 4 w + q of a tile is for lane q of each quad in the consumer's warp w. Its bit i is for that lane's logit i.
   u32* masks;
 
-  // Only in a launch with a block for each group.
-  DEVICE Union(const Params& p, int group) {
-    slots = reinterpret_cast<int*>(groups(p) + gridDim.x) + group * (p.union_rows + p.union_rows / 64 * MASK_WORDS);
+  DEVICE Union(const Params& p, int group, int count) {
+    slots = reinterpret_cast<int*>(groups(p) + count) + group * (p.union_rows + p.union_rows / 64 * MASK_WORDS);
     masks = reinterpret_cast<u32*>(slots + p.union_rows);
   }
 };

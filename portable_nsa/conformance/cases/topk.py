@@ -23,6 +23,10 @@ def _sprinkled(value: float, share: float) -> _Row:
     return lambda subject, at: subject.normal(len(at)).masked_fill(subject.uniform(len(at)) < share, value)
 
 
+def _above_zeros(count: int) -> _Row:
+    return lambda subject, at: subject.uniform(len(at)) * (subject.uniform(len(at)) < count / len(at))
+
+
 def _bits(low: int, stop: int) -> _Row:
     return lambda subject, at: subject.integers(low, stop, len(at)).int().view(torch.float32)
 
@@ -65,10 +69,12 @@ _ROWS: dict[str, list[_Row]] = {
         lambda subject, at: subject.normal(len(at)).bfloat16().float(),
         lambda subject, at: (subject.normal(len(at)) - 3).relu(),
     ],
-    "plateaus": [  # the cut lies among equal scores, which are dense, sparse, or all late in the row
+    "plateaus": [  # the cut lies at equal scores, which are dense, sparse, or all late in the row
         lambda subject, at: (subject.normal(len(at)) - 4).relu(),
         lambda subject, at: subject.normal(len(at)).masked_fill(subject.uniform(len(at)) < 6000 / len(at), 3.75),
         lambda subject, at: subject.normal(len(at)).masked_fill(at >= len(at) - 5000, 3.75),
+        _above_zeros(1900),
+        _above_zeros(2750),  # the cut lies above them, but a threshold that leaves a margin does not
     ],
     "close": [
         _bits(0x3F800000, 0x3F800004),
