@@ -145,7 +145,7 @@ DEVICE uint4 multiply_eight(uint4 v, u32 pair) {
 
 // Each task's tiles, up to the last pick that counts. The warps share out the tasks.
 DEVICE void count_tiles(const Params& p, Shared& s, Turns turns) {
-  constexpr int BATCH = CLUSTERED ? 6 : 22;  // loads in flight
+  constexpr int BATCH = CLUSTERED ? 6 : 11;  // loads in flight
   const int sharers = WARPS / (32 - __clz(turns.left)), turn = threadIdx.x / 32 / sharers, stride = 32 * sharers;
   if (!(turns.left >> turn & 1)) return;
   const int token = Task(p, Turns::number(turn)).token;
@@ -656,17 +656,20 @@ DEVICE void publish_softmax(const Params& p, Shared& s, Task task, const Softmax
   }
 }
 
-// Brings into L2 the queries and picks of this block's next task, or else of a block that starts about when it ends.
-DEVICE void prefetch_next_task(const Params& p, Turns rest) {
-  const u32 thread = fresh_thread() % 128, successor = blockIdx.x + sm_count();
-  if (!rest.left && successor >= gridDim.x) return;
-  const Task task = rest.left ? rest.task(p) : Task(p, successor);
+DEVICE void prefetch_task(const Params& p, Task task, u32 thread) {
   const int row = thread / 2, head = min(task.head_at(row), int(p.heads) - 1);
   const int token = min(task.token_at(row), int(p.rows) - 1);
   const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride + thread % 2 * DIM / 2;
   UNROLL for (int at = 0; at < DIM / 2; at += 64) prefetch(nope + at);
   if (ROPE) prefetch(p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride);
   if (TOKENS == 1 && token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
+}
+
+// Brings into L2 the queries and picks of this block's next task, or else of a block that starts about when it ends.
+DEVICE void prefetch_next_task(const Params& p, Turns rest) {
+  const u32 thread = fresh_thread() % 128, successor = blockIdx.x + sm_count();
+  if (!rest.left && successor >= gridDim.x) return;
+  prefetch_task(p, rest.left ? rest.task(p) : Task(p, successor), thread);
 }
 
 DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], Turns rest, int first_tile, int stop) {
@@ -795,6 +798,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
   }
   if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
   if (threadIdx.x < WARPS) s.tiles[threadIdx.x] = 0;
+  if (!CLUSTERED && TOKENS == 1 && blockIdx.x < sm_count() && threadIdx.x >= 256) prefetch_task(p, Task(p, blockIdx.x), threadIdx.x - 256);
   __syncthreads();
   pdl_wait();
   pdl_launch_dependents();
