@@ -23,6 +23,7 @@ import portable_nsa as nsa
 from portable_nsa.backends.cuda.common import topk
 from portable_nsa.backends.cuda.hopper import passes, provider, score
 from portable_nsa.backends.cuda.jit import driver, nvrtc, structs
+from portable_nsa.backends.cuda.jit.program import Program
 from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import GROUPS, WORKLOADS
@@ -170,6 +171,45 @@ def test_a_batch_of_many_heads_is_split_until_it_fills_the_card(heads, tokens, s
         heads // 64 * splits,
         splits,
     )
+
+
+def blocks_launched(config, requests, new):
+    with launches(), mock.patch.object(Program, "launch", autospec=True) as launch:
+        attn, table = nsa.SparseAttention(config, device="cpu", kernels=KERNELS), torch.zeros(requests, 64).int()
+        plan = attn.plan(nsa.Batch.extend(table, [0] * requests, [new] * requests))
+        shapes = (config.heads, 576), (576,), (config.index_heads, 128), (128,), (config.index_heads,)
+        inputs = (torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in shapes)
+        attn(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs)
+    return {call.args[0].name: call.args[2] for call in launch.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("heads", "requests", "new", "expected"),
+    [
+        (8, 1, 2048, {"topk": 264, "unite": 256, "attend_many_heads": 132, "attend_few_heads": 264}),
+        (8, 512, 4, {"topk": 2048, "unite": 256, "attend_many_heads": 256, "attend_few_heads": 2048}),
+        (16, 1, 2048, {"attend_many_heads": 132, "attend_few_heads": 2048}),  # which has no registers for a loop
+        (128, 1, 528, {"attend_many_heads": 132}),
+        (128, 1, 529, {"attend_many_heads": 264}),  # no block has more than eight tasks
+        (128, 132, 4, {"attend_many_heads": 1056}),
+    ],
+)
+def test_only_a_prompts_blocks_take_several_tasks(heads, requests, new, expected):
+    config = dataclasses.replace(WORKLOADS["1"].config, heads=heads)
+    assert blocks_launched(config, requests, new).items() >= expected.items()
+
+
+def test_top_k_discards_only_the_scores_of_a_fused_selection():
+    with launches(), mock.patch.object(topk._PARAMS, "packer", wraps=topk._PARAMS.packer) as packer:
+        nsa.topk(torch.zeros(1, 9000), [9000], 2048, kernels=KERNELS)
+        for blocks in (0, 256):  # candidate blocks are ranked by the same scores
+            config = dataclasses.replace(WORKLOADS["1"].config, blocks=blocks, block_size=8)
+            attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS)
+            plan = attn.plan(nsa.Batch.decode(torch.zeros(1, 256).int(), [9000]))
+            inputs = (torch.empty(1, *shape, dtype=torch.bfloat16) for shape in ((32, 128), (32,)))
+            ranked = {"blocks_out": torch.zeros(1, blocks).int()} if blocks else {}
+            attn.select(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs, **ranked)
+    assert [bool(call.kwargs["spent_scores"]) for call in packer.call_args_list] == [False, True, False, False]
 
 
 def test_the_cases_that_a_sanitizer_runs_reach_every_variant_of_attention():

@@ -42,7 +42,6 @@ MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel
 MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
 _INVARIANT_TEAMS = 8  # that share a token's picks under `batch_invariant`: more suit one user, and fewer a prefill
 _MOST_TURNS = 8  # tasks of a block. More gain little, and lose more where other kernels hold some multiprocessors
-_PROMPT_TOKENS = 16  # of a request, on average
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -203,12 +202,13 @@ class Attend:
                 widen = many.widen.variant(arch, **common)
                 kernel = kernel if is_few else many.kernel(arch, common, widened=True)
         groups, words = -(-call.limit // lists.tokens), lists.words
-        group_blocks, blocks = _blocks_for(groups, units), rows * blocks
-        if is_few and sharing and kernel.constants["OCTETS"] == 1:
-            blocks = _blocks_for(blocks, units * kernel.constants["BLOCKS"])
-        # Tasks are dealt out beforehand. That suits prompts, but not requests of all lengths with a few tokens each.
-        elif not is_few and cluster == 1 and call.limit > _PROMPT_TOKENS * call.tokens.limits.max_requests:
-            blocks = _blocks_for(blocks, units)
+        group_blocks, blocks = groups, rows * blocks
+        if support.is_mostly_prompts(call.limit, call.tokens.limits):
+            group_blocks = _blocks_for(groups, units)
+            if is_few and sharing and kernel.constants["OCTETS"] == 1:
+                blocks = _blocks_for(blocks, units * kernel.constants["BLOCKS"])
+            elif not is_few and cluster == 1:
+                blocks = _blocks_for(blocks, units)
         pack = PARAMS.packer(
             *("tokens", "latent", "starts", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
             **strides(cache.latent_pages, "page_stride", "row_stride"),

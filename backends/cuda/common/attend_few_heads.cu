@@ -1,10 +1,13 @@
 // Sparse attention, softmax(q . k) v over a token's picks, for few heads, where gathering the rows is the whole cost.
 //
-// A cluster takes one token's BLOCK_HEADS heads. Split-K: its teams take tiles of 16 picks in turn, and their sums
-// merge in strips, each one part of one head. Warps are specialised: a team is one producer and four consumers. Each
+// A cluster takes a task: one token's BLOCK_HEADS heads. Split-K: its teams take tiles of 16 picks in turn, and their
+// sums merge in strips, each one part of one head. Warps are specialised: a team is one producer and four consumers. Each
 // consumer takes one part of the rows: 128 latent values, which in fp8 share a scale, and 16 rotary ones. The four add
 // up their logits, then each keeps its own softmax and sums. Keys are an MMA's 16 rows and 8 heads its columns, so no
 // head is padding. fp8 is widened to fp16 in registers, exactly, and any scales go on the logits and the weights.
+//
+// After unite.cu most tasks may be served already, and a wave of blocks with nothing to do takes over a microsecond. So
+// where its registers allow, a block can take several in turn.
 //
 //   producer --TMA, full--> ring --> 4 consumers --all_teams--> block's sums --DSMEM, received--> strip's owner
 //       ^----------empty---------------'  (logits: named barrier 1 + team)
@@ -23,7 +26,7 @@ constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
 // Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
 constexpr int PITCH = SCALED ? ROW_BYTES : ROW_BYTES + 32;
-constexpr bool LOOPED = !CLUSTERED && OCTETS == 1;
+constexpr bool LOOPED = !CLUSTERED && OCTETS == 1;  // whether a block may have several tasks
 constexpr int BETWEEN_TASKS = 1 + TEAMS;  // a named barrier
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
@@ -386,8 +389,7 @@ DEVICE void merge(const Params& p, Shared& s, int token, int first_head, int war
   }
 }
 
-// Calls `visit(token, first_head)` for each of the block's tasks. It has several where most may be served already, since
-// a wave of blocks with nothing to do takes over a microsecond.
+// The block's tasks: at most 32, a grid apart.
 struct Tasks {
   u32 turns = 1;  // a bit for each that is left
   int token, first_head;
@@ -444,7 +446,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
     int phase = 0;
     do {
       const auto [turns, token, first_head] = tasks;
-      const int own = LOOPED ? warp_uniform(warp) : warp, team = own / PARTS, part = own % PARTS;
+      const int own = LOOPED ? warp_uniform(warp) : warp, team = own / PARTS, part = own % PARTS;  // not hoisted
       check_step_slot(p, token);
       Octet octets[OCTETS];
       UNROLL for (int o = 0; o < OCTETS; ++o) octets[o].load(p, token, first_head + 8 * o, part);

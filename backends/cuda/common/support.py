@@ -3,10 +3,12 @@
 import torch
 
 from ....contract.formats import Layout
+from ....contract.schedule import PlanLimits
 from ....ops import Problem
 from ...shared.vendor import unmet
 
 MAX_CLUSTER = 16
+_PROMPT_TOKENS = 16  # of a request, on average
 
 
 def inputs(problem: Problem) -> list[str]:
@@ -48,3 +50,12 @@ def latent_constants(rope_dim: int, cache: Layout) -> dict[str, int]:
 def index_constants(cache: Layout) -> dict[str, int]:
     formats = {"PLAIN_KEYS": cache.index_format == "plain", "PRESHUFFLED": cache.index_format == "fp8_preshuffled"}
     return formats | {"HADAMARD": cache.hadamard, "PAGE": cache.page_size}
+
+
+def is_mostly_prompts(tokens: int, plan: PlanLimits) -> bool:
+    """Whether blocks may be dealt several tokens beforehand.
+
+    A prompt's neighbours cost alike. With a few tokens each from requests of all lengths, that has taken 1.4 times as
+    long as letting the GPU hand them out.
+    """
+    return tokens > _PROMPT_TOKENS * plan.max_requests

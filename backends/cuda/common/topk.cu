@@ -3,8 +3,8 @@
 // A cluster takes a row, and reads it once. A sample gives a threshold that a few more than k scores should pass. Each
 // warp streams spans of 1024 scores through its own ring, 32 adjacent ones to a lane, and lists those that pass in
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms (a radix
-// select). The list's length proves the threshold right. If the cut lies in a plateau of equal scores, only the first
-// of those are listed. Where no threshold serves, the whole row is searched. A short row needs none: it all fits in the
+// select). The list's length proves the threshold right. If that lies on a plateau of equal scores, the first k of
+// those are listed too. Where no threshold serves, the whole row is searched. A short row needs none: it all fits in the
 // registers.
 //
 //   every warp:   row --TMA, landed--> ring --> its block's list
@@ -425,8 +425,8 @@ DEVICE void select_short_row(Block& block, const Row& row, int k, int* out) {
 // Spares L2 writing them back to memory, which would slow attention's gather.
 DEVICE void discard_scores(const Row& row, int blocks) {
   constexpr int LINE = 32;
-  UNROLL_BY(1) for (int at = LINE * (cluster_rank() * THREADS + threadIdx.x); at < row.length; at += LINE * THREADS * blocks)
-    discard_line(row.scores + at);
+  const int first = LINE * (cluster_rank() * THREADS + threadIdx.x);
+  UNROLL_BY(1) for (int at = first; at < row.length; at += LINE * THREADS * blocks) discard_line(row.scores + at);
 }
 
 DEVICE void select_long_row(Block& block, const Row& row, int k, int blocks, int* out) {

@@ -14,6 +14,7 @@ from ....tables.table import Launch
 from ..jit.program import Grid, Program, constants
 from ..jit.structs import Struct
 from ..jit.tokens import TOKENS, pack_tokens, token_constants
+from . import support
 from .relay import PassKernel
 
 MAX_K = 2048
@@ -74,13 +75,13 @@ class Topk:
         programs = (program(arch, Settings(**self._launches(each)), trees) for each in shapes)
         return TOPK.build_failures(plan if problem.packed and self._relayed else None, *programs)
 
-    def _choose(self, shape: Shape, trees: bool, in_passes: bool, device: int) -> Grid:
+    def _choose(self, shape: Shape, trees: bool, in_passes: bool, prompts: bool, device: int) -> Grid:
         settings, rows, units = Settings(**self._launches(shape)), shape.tokens, self._target.units
         kernel = program(self._target.arch, settings, trees)
         cluster = kernel.largest_cluster(device, rows, max(1, min(settings.cluster, units // rows)))
         at_once = settings.blocks * units // cluster
         # Most passes hold few of the rows, or none, and a prompt's first rows take less than a block's start.
-        if in_passes or rows > _MOST_WAVES * at_once:
+        if in_passes or (prompts and rows > _MOST_WAVES * at_once):
             rows = min(1 << (rows - 1).bit_length(), at_once)  # fewer sizes are fewer graphs in hopper/passes.py
         return Grid(kernel, cluster * rows, cluster)
 
@@ -114,7 +115,8 @@ class Topk:
             return pack_params(b"" if tokens is None else pack_tokens(tokens), *addresses)
 
         trees = tokens is not None and tokens.limits.trees
-        return self._grid(shape.of_topk_call(call), trees, in_passes, device), pack
+        prompts = tokens is not None and support.is_mostly_prompts(rows, tokens.limits)
+        return self._grid(shape.of_topk_call(call), trees, in_passes, prompts, device), pack
 
     def run(self, call: TopkCall) -> None:
         (kernel, blocks, cluster), pack = self.prepare(call)

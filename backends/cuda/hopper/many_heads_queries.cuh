@@ -1,0 +1,79 @@
+// How the consumers of attend_many_heads.cu get a task's queries. A thread takes a chunk of each panel for two rows.
+#pragma once
+#include "many_heads_tasks.cuh"
+
+// With 16-bit rows, the copy starts while the task before is still being written.
+DEVICE void request_queries(const Params& p, Shared& s, Task task) {
+  const u32 thread = fresh_thread(), chunk = thread % 8;
+  UNROLL_BY(1) for (int row = thread / 8; row < 64; row += 32) {
+    const int head = min(task.head_at(row), int(p.heads) - 1);
+    const int token = TOKENS > 1 ? min(task.token_at(row), int(p.limit) - 1) : task.token;
+    const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride;
+    const u16* rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride;
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      const u16* from = panel < ROTARY ? nope + dim_of(panel, chunk) : rope + 8 * chunk;
+      cp_async16(shared_address(s.queries[panel]) + swizzled(row, chunk), from);
+    }
+  }
+}
+
+// With fp8 rows, the queries change type on their way, so they pass through registers when their task starts.
+DEVICE void convert_queries(const Params& p, Shared& s, Task task) {
+  const int chunk = threadIdx.x % 8;
+  uint4 q[2][PANELS];
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int row = 32 * i + threadIdx.x / 8, head = min(task.head_at(row), int(p.heads) - 1);
+    const int own = TOKENS > 1 ? min(task.token_at(row), int(p.limit) - 1) : task.token;
+    const u16* nope = p.q_nope + own * p.nope_token_stride + head * p.nope_head_stride;
+    const u16* rope = p.q_rope + own * p.rope_token_stride + head * p.rope_head_stride;
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      q[i][panel] = *reinterpret_cast<const uint4*>(panel < 8 ? nope + dim_of(panel, chunk) : rope + 8 * chunk);
+    }
+  }
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int row = 32 * i + threadIdx.x / 8;
+    if constexpr (FP8 && !HALF) {
+      QueryScale scale;
+      UNROLL for (int panel = 0; panel < 8; ++panel) {
+        const uint4 v = q[i][panel];
+        const u32 pairs[4] = {v.x, v.y, v.z, v.w};
+        UNROLL for (u32 pair : pairs) scale.include(pair);
+      }
+      scale.settle<8>();
+      UNROLL for (int panel = 0; panel < 8; ++panel) {
+        const uint4 v = q[i][panel];
+        q[i][panel] = {scale.to_f16(v.x), scale.to_f16(v.y), scale.to_f16(v.z), scale.to_f16(v.w)};
+      }
+      if (chunk == 0) s.query_scales[row] = scale.down;
+    }
+    if constexpr (SPLIT_ROPE) {
+      const uint4 v = q[i][PANELS - 1];
+      q[i][PANELS - 1] = {leading_bf16(v.x), leading_bf16(v.y), leading_bf16(v.z), leading_bf16(v.w)};
+    }
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) chunk_at(s.queries[panel], row, chunk) = q[i][panel];
+  }
+}
+
+DEVICE void await_queries(const Params& p, Shared& s, Task task) {
+  if (FP8) convert_queries(p, s, task);
+  else cp_async_wait_all();
+  fence_async_proxy();
+  named_sync_across_branches(BOTH_CONSUMERS, 256);
+}
+
+// A warpgroup brings a task's queries and picks into L2.
+DEVICE void prefetch_task(const Params& p, Task task, u32 thread) {
+  const int row = thread / 2, head = min(task.head_at(row), int(p.heads) - 1);
+  const int token = min(task.token_at(row), int(p.rows) - 1);
+  const u16* nope = p.q_nope + token * p.nope_token_stride + head * p.nope_head_stride + thread % 2 * DIM / 2;
+  UNROLL for (int at = 0; at < DIM / 2; at += 64) prefetch(nope + at);
+  if (ROPE) prefetch(p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride);
+  if (TOKENS == 1 && token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
+}
+
+// This block's next task, or else the first of a block that starts about when this one ends.
+DEVICE void prefetch_next_task(const Params& p, Turns rest) {
+  const u32 thread = fresh_thread() % 128, successor = blockIdx.x + sm_count();
+  if (!rest.left && successor >= gridDim.x) return;
+  prefetch_task(p, rest.left ? rest.task(p) : Task(p, successor), thread);
+}
