@@ -19,10 +19,11 @@ DEVICE void request_queries(const Params& p, Shared& s, Task task) {
 
 // With fp8 rows, the queries change type on their way, so they pass through registers when their task starts.
 DEVICE void convert_queries(const Params& p, Shared& s, Task task) {
-  const int chunk = threadIdx.x % 8;
+  const u32 thread = TOKENS > 1 ? fresh_thread() : threadIdx.x;
+  const int chunk = thread % 8;
   uint4 q[2][PANELS];
   UNROLL for (int i = 0; i < 2; ++i) {
-    const int row = 32 * i + threadIdx.x / 8, head = min(task.head_at(row), int(p.heads) - 1);
+    const int row = 32 * i + thread / 8, head = min(task.head_at(row), int(p.heads) - 1);
     const int own = TOKENS > 1 ? min(task.token_at(row), int(p.limit) - 1) : task.token;
     const u16* nope = p.q_nope + own * p.nope_token_stride + head * p.nope_head_stride;
     const u16* rope = p.q_rope + own * p.rope_token_stride + head * p.rope_head_stride;
@@ -31,7 +32,7 @@ DEVICE void convert_queries(const Params& p, Shared& s, Task task) {
     }
   }
   UNROLL for (int i = 0; i < 2; ++i) {
-    const int row = 32 * i + threadIdx.x / 8;
+    const int row = 32 * i + thread / 8;
     if constexpr (FP8 && !HALF) {
       QueryScale scale;
       UNROLL for (int panel = 0; panel < 8; ++panel) {
