@@ -4,8 +4,7 @@
 // warp streams spans of 1024 scores through its own ring, 32 adjacent ones to a lane, and lists those that pass in
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms (a radix
 // select). The list's length proves the threshold right. If that lies on a plateau of equal scores, the first k of
-// those are listed too. Where no threshold serves, the whole row is searched. A short row needs none: it all fits in the
-// registers.
+// those are listed too. Where no threshold serves, the whole row is searched. A short row needs none: it fits in registers.
 //
 //   every warp:   row --TMA, landed--> ring --> its block's list
 //   every block:  its share of a long row's sample --DSMEM, samples_landed--> every block

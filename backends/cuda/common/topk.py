@@ -19,7 +19,7 @@ from .relay import PassKernel
 
 MAX_K = 2048
 _MAX_WIDTH = 1 << 30
-_MOST_WAVES = 3
+_MOST_WAVES = 3  # of blocks with one row each, in a prompt
 _CACHED_SCORES = 6 << 20  # of a larger pass, Hopper's L2 has written most back before top-k starts
 _PARAMS = Struct(
     "Params",
