@@ -79,8 +79,15 @@ def candidates(target: Target, shape: Shape) -> list[Launch]:
 
 
 def few_heads(arch: str, common: dict[str, int], settings: FewHeads, clustered: bool) -> Program:
+    looped = not clustered and settings.octets == 1  # two octets leave no registers for a loop
     return FEW_HEADS.variant(
-        arch, CLUSTERED=clustered, MAX_CLUSTER=MAX_CLUSTER, WIDENED=False, **constants(settings), **common
+        arch,
+        CLUSTERED=clustered,
+        LOOPED=looped,
+        MAX_CLUSTER=MAX_CLUSTER,
+        WIDENED=False,
+        **constants(settings),
+        **common,
     )
 
 
@@ -205,7 +212,7 @@ class Attend:
         group_blocks, blocks = groups, rows * blocks
         if support.is_mostly_prompts(call.limit, call.tokens.limits):
             group_blocks = _blocks_for(groups, units)
-            if is_few and sharing and kernel.constants["OCTETS"] == 1:
+            if is_few and sharing and kernel.constants["LOOPED"]:
                 blocks = _blocks_for(blocks, units * kernel.constants["BLOCKS"])
             elif not is_few and cluster == 1:
                 blocks = _blocks_for(blocks, units)

@@ -16,6 +16,7 @@
 //   OCTETS     of heads, that a block takes       TEAMS        in a block
 //   STAGES     tiles in a team's ring             BLOCKS       that fit on one SM
 //   CLUSTERED  whether split-K spans a cluster    MAX_CLUSTER  the most blocks in a cluster
+//   LOOPED     whether a block may have several tasks
 #include "attend.cuh"
 #include "unions.cuh"
 
@@ -26,7 +27,6 @@ constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
 // Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
 constexpr int PITCH = SCALED ? ROW_BYTES : ROW_BYTES + 32;
-constexpr bool LOOPED = !CLUSTERED && OCTETS == 1;  // whether a block may have several tasks
 constexpr int BETWEEN_TASKS = 1 + TEAMS;  // a named barrier
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
