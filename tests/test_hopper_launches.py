@@ -1,0 +1,112 @@
+"""Which CUDA C++ kernels an H100 would launch, and with what grids."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("cuda.bindings")
+
+from support.hopper import H100, KERNELS, launches, run_layer
+
+import portable_nsa as nsa
+from portable_nsa.backends.cuda.common import topk
+from portable_nsa.backends.cuda.hopper import provider
+from portable_nsa.backends.cuda.jit.program import Program
+from portable_nsa.bench.workloads import WORKLOADS
+from portable_nsa.conformance.case import Size
+from portable_nsa.conformance.cases import CASES
+from portable_nsa.conformance.execution import execute
+from portable_nsa.reference.compare import Mismatch
+from portable_nsa.tables import shape
+
+
+@pytest.mark.parametrize(
+    ("case", "widens"),
+    [
+        ("prompts", True),
+        ("prompts-72-heads", True),
+        ("prompts-72-heads-free-scales", False),
+    ],
+)
+def test_conformance_has_prompts_on_both_sides_of_the_widened_copy(case, widens):
+    with launches() as programs, contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
+        execute(dataclasses.replace(CASES[f"attend/neighbours-{case}"], size=Size.SMALL), "cpu", "hopper")
+    assert {"attend_many_heads", *["widen"] * widens} == {each.name for each in programs} & {
+        "attend_many_heads",
+        "widen",
+    }
+
+
+@pytest.mark.parametrize(("heads", "tokens", "splits"), [(64, 24, 5), (128, 32, 2), (128, 66, 1), (128, 4096, 1)])
+def test_a_batch_of_many_heads_is_split_until_it_fills_the_card(heads, tokens, splits):
+    common = {"FP8": True}
+    assert provider.MANY_HEADS.grid(H100, common, shape.Shape("attend", heads, tokens=tokens), 2048, None)[1:] == (
+        heads // 64 * splits,
+        splits,
+    )
+
+
+def blocks_launched(config, requests, new):
+    with launches(), mock.patch.object(Program, "launch", autospec=True) as launch:
+        run_layer(config, requests, new, 4096)
+    return {call.args[0].name: call.args[2] for call in launch.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("heads", "requests", "new", "expected"),
+    [
+        (8, 1, 2048, {"topk": 264, "unite": 256, "attend_many_heads": 132, "attend_few_heads": 264}),
+        (8, 512, 4, {"topk": 2048, "unite": 256, "attend_many_heads": 256, "attend_few_heads": 2048}),
+        (16, 1, 2048, {"attend_many_heads": 132, "attend_few_heads": 2048}),  # which has no registers for a loop
+        (128, 1, 528, {"attend_many_heads": 132}),
+        (128, 1, 529, {"attend_many_heads": 264}),  # no block has more than eight tasks
+        (128, 132, 4, {"attend_many_heads": 1056}),
+    ],
+)
+def test_only_a_prompts_blocks_take_several_tasks(heads, requests, new, expected):
+    config = dataclasses.replace(WORKLOADS["1"].config, heads=heads)
+    assert blocks_launched(config, requests, new).items() >= expected.items()
+
+
+def test_top_k_discards_only_the_scores_of_a_fused_selection():
+    with launches(), mock.patch.object(topk._PARAMS, "packer", wraps=topk._PARAMS.packer) as packer:
+        nsa.topk(torch.zeros(1, 9000), [9000], 2048, kernels=KERNELS)
+        for blocks in (0, 256):  # candidate blocks are ranked by the same scores
+            config = dataclasses.replace(WORKLOADS["1"].config, blocks=blocks, block_size=8)
+            attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS)
+            plan = attn.plan(nsa.Batch.decode(torch.zeros(1, 256).int(), [9000]))
+            inputs = (torch.empty(1, *shape, dtype=torch.bfloat16) for shape in ((32, 128), (32,)))
+            ranked = {"blocks_out": torch.zeros(1, blocks).int()} if blocks else {}
+            attn.select(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs, **ranked)
+    assert [bool(call.kwargs["spent_scores"]) for call in packer.call_args_list] == [False, True, False, False]
+
+
+def test_few_rows_of_a_large_plan_launch_few_passes():
+    config, table = WORKLOADS["1"].config, torch.zeros(1, 1 << 14, dtype=torch.int32)
+    with launches() as programs:
+        attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS)
+        plan = attn.plan(nsa.Batch.verify(table, [8188], 4), max_requests=256, max_tokens=1024)
+        inputs = (torch.empty(4, *shape, dtype=torch.bfloat16) for shape in ((32, 128), (32,)))
+        attn.select(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs)
+    assert plan._tokens.limits.schedule.passes > 20
+    assert [program.name for program in programs] == ["score", "topk"]
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "constants"),
+    [
+        ("topk/one-long-row", "topk", {"BLOCKS": 1}),
+        ("topk/many-short-rows", "topk", {"BLOCKS": 2}),
+        ("select/decode", "score", {"TMA": True}),
+        ("select/slot-table", "score", {"TMA": True, "TABLE_PAGE": 1}),
+        ("select/slot-table-preshuffled", "score", {"TMA": False}),
+    ],
+)
+def test_the_cases_that_a_sanitizer_runs_reach_each_variant_of_selection(case, kernel, constants):
+    with launches() as programs, contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
+        execute(CASES[case], "cpu", "hopper")
+    assert CASES[case].size is Size.SMALL
+    assert any(each.name == kernel and each.constants.items() >= constants.items() for each in programs)

@@ -1,0 +1,102 @@
+"""What only a Hopper GPU can show: relayed passes, extreme inputs and legal barriers."""
+
+import dataclasses
+import shutil
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("cuda.bindings")
+
+
+import portable_nsa as nsa
+from portable_nsa.backends.cuda.jit import driver
+from portable_nsa.bench.data import SharedCaches, WorkloadData
+from portable_nsa.bench.stages import Stages
+from portable_nsa.bench.workloads import WORKLOADS
+from portable_nsa.devices import target
+
+
+@pytest.fixture
+def hopper(device):
+    if target.of(device).arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    return device
+
+
+def prefill(device, **changes):
+    """A checked prefill of several passes."""
+    workload = dataclasses.replace(WORKLOADS["wide-prefill"], **changes)
+    stages = Stages(WorkloadData(workload, SharedCaches(device, sum(workload.pages))), "native")
+    assert stages.plans[0]._tokens.limits.schedule.passes > 1
+    stages.check()
+    return stages
+
+
+@pytest.mark.parametrize("capacity", [1 << 16, 1 << 20])
+def test_an_eager_select_costs_two_launches_at_most_and_warms_a_capture(hopper, forget, capacity):
+    stages = prefill(hopper, capacity=capacity)
+    eager, graph = stages.picks[0].clone(), torch.cuda.CUDAGraph()
+    with (
+        mock.patch.object(driver.Function, "launch", autospec=True, side_effect=driver.Function.launch) as kernels,
+        mock.patch.object(driver.Graph, "launch", autospec=True, side_effect=driver.Graph.launch) as graphs,
+    ):
+        stages.select(0)
+    assert 0 < kernels.call_count + graphs.call_count <= 2
+    stages.picks[0].zero_()
+    with mock.patch.object(driver, "Function", side_effect=AssertionError("loaded late")), torch.cuda.graph(graph):
+        stages.select(0)
+    graph.replay()
+    assert torch.equal(stages.picks[0], eager)
+
+
+def test_queued_passes_survive_another_thread_and_eviction(hopper, forget):
+    first, second = (prefill(hopper, contexts=(context,)) for context in (8192, 16384))
+    expected = [stages.picks[0].clone() for stages in (first, second)]
+    replay, other = driver.Graph.launch, threading.Thread(target=second.select, args=(0,))
+
+    def let_the_other_cut_in(graph, stream):
+        if threading.current_thread() is not other:
+            other.start()
+            other.join()
+        replay(graph, stream)
+
+    for stages in (first, second):
+        stages.picks[0].zero_()
+    torch.cuda._sleep(200_000_000)
+    with mock.patch.object(driver.Graph, "launch", let_the_other_cut_in):
+        first.select(0)
+    forget()  # evicts the graphs and their mailboxes
+    assert torch.equal(first.picks[0], expected[0]) and torch.equal(second.picks[0], expected[1])
+
+
+@pytest.mark.parametrize("heads", [8, 16, 64])
+@pytest.mark.parametrize("gains", [(1e4, 1e4), (1e8, 1), (1, 1e8)])
+def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gains):
+    config, generator = nsa.Config.preset("glm-5", tp=64 // heads), torch.Generator(device).manual_seed(0)
+    q, latent = (
+        (gain * torch.randn(256, *shape, generator=generator, device=device)).bfloat16()
+        for gain, shape in zip(gains, ((heads, 576), (576,)), strict=True)
+    )
+    batch = nsa.Batch.extend(torch.arange(4, device=device)[None], [0], [256])
+    cache, outs = nsa.Cache.allocate(config, 4, device=device), []
+    for kernels in ("reference", {"attend": "hopper"}):
+        attn = nsa.SparseAttention(config, device=device, kernels=kernels)
+        plan = attn.plan(batch)
+        attn.store(plan, cache, latent, None)
+        out = attn.attend(plan, cache, q, torch.arange(256, device=device).expand(256, -1))
+        outs.append(out[-8:].double().flatten(1))  # each head takes one key, so among many some near tie would flip
+    assert ((outs[1] - outs[0]).norm(dim=1) / outs[0].norm(dim=1)).max() < 0.01
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper):
+    sanitizer = "compute-sanitizer --tool synccheck --error-exitcode 1 --report-api-errors no --num-cuda-barriers 1024"
+    case = "-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-plain-72-heads"
+    command = [*sanitizer.split(), "--kernel-name", "regex=^attend_many", sys.executable, *case.split()]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0 and "hopper: 1 passed" in run.stdout, run.stdout[:4000] + run.stderr[:4000]
