@@ -1,13 +1,18 @@
 """How tools/compare_engines judges outputs and timings. Running it needs an engine and a GPU."""
 
 import argparse
+import contextlib
 import json
+import os
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from tools.compare_engines import __main__ as command
-from tools.compare_engines import report, workload
+from tools.compare_engines import report, side, workload
 
 
 def test_only_outputs_of_the_same_context_agree():
@@ -39,6 +44,41 @@ def test_stock_has_its_best_launch_in_each_row():
 def test_a_noisy_row_gets_more_rounds_within_a_bound(times, count):
     rounds = times * 50
     assert next(each for each in range(len(rounds)) if workload.are_enough(rounds[:each])) == count
+
+
+def test_the_sides_take_turns_until_the_noisiest_has_enough_rounds():
+    turns = []
+
+    def engine(name, times):
+        def run(function, shape, number):
+            turns.append((name, function.__name__, shape, number))
+            return times[number % 2]
+
+        return run
+
+    found = workload.timings({"plugin": engine("plugin", [100, 100]), "stock": engine("stock", [96, 104])})
+    assert found["plugin"]["First token, 1 x 1K"] == [100] * 18 and found["stock"].keys() == found["plugin"].keys()
+    assert [name for name, *_ in turns] == ["plugin", "stock"] * (len(turns) // 2)
+    assert ("plugin", "_decode_steps", (32, 2048), 17) in turns
+
+
+def test_a_side_runs_what_it_is_sent_and_its_end_names_the_log(tmp_path, capsys):
+    fake = (
+        "import sys; from unittest import mock; from tools.compare_engines import side;"
+        "side.ENGINES['vllm'] = mock.Mock(); side.workload.outputs = lambda engine: 'odds'; side.main(*sys.argv[1:])"
+    )
+
+    def start(command, start=subprocess.Popen, **options):
+        return start([sys.executable, "-c", fake, *command[4:]], **options, cwd=os.path.dirname(__file__) + "/..")
+
+    with mock.patch.object(subprocess, "Popen", start):
+        stock = side.Side("vllm", "stock", tmp_path, {})
+    with contextlib.closing(stock):
+        assert stock.outputs() == "odds" and stock.run(workload._first_token, (1, 8), 0) > 0
+        for _ in range(2):
+            with pytest.raises(side.EngineStoppedError, match=r"the stock engine stopped.*stock/log.txt"):
+                stock.run(divmod, 0)
+    assert "TypeError" in capsys.readouterr().err
 
 
 def test_a_failed_comparison_does_not_end_the_others(monkeypatch, tmp_path):

@@ -5,69 +5,17 @@ import contextlib
 import importlib.metadata
 import itertools
 import json
-import os
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import models, report
-from .side import ENGINES
+from . import models, report, workload
+from .side import ENGINES, EngineStoppedError, Side
 
 _CACHES = "bf16", "fp8"
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-
-
-class EngineStoppedError(Exception):
-    pass
-
-
-class Side:
-    def __init__(self, engine: str, name: str, folder: Path, arguments: dict[str, Any]) -> None:
-        self._engine, self.name, self._folder = ENGINES[engine], name, folder / name
-        self._folder.mkdir(exist_ok=True)
-        for stale in self._folder.glob("*.json"):
-            stale.unlink()
-        with (self._folder / "log.txt").open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", f"{__package__}.side", engine, json.dumps(arguments), self._folder],
-                env=os.environ | _LOOPBACK | self._engine.ENVIRONMENT | {"PORTABLE_NSA": str(int(name == "plugin"))},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
-
-    def outputs(self) -> Any:
-        outputs, engine = self._wait_for("outputs.json"), self._engine.NAME
-        if (f"serves DSA in {engine}" in (self._folder / "log.txt").read_text()) != (self.name == "plugin"):
-            raise SystemExit(f"{engine} did not load the plugin. Install this package in its environment")
-        return outputs
-
-    def timings(self) -> Any:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # it stopped while it waited for its turn
-            os.write(self._process.stdin.fileno(), b"\n")
-        return self._wait_for("timings.json")
-
-    def close(self) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-
-    def _wait_for(self, name: str) -> Any:
-        while self._process.poll() is None and not (self._folder / name).exists():
-            time.sleep(0.1)
-        if not (self._folder / name).exists():
-            log = self._folder / "log.txt"
-            print(log.read_text()[-3000:], file=sys.stderr)
-            raise EngineStoppedError(f"the {self.name} engine stopped. Its whole log is {log}")
-        return json.loads((self._folder / name).read_text())
 
 
 def compare(options: argparse.Namespace, model: str, cache: str) -> dict[str, Any]:
@@ -81,9 +29,7 @@ def compare(options: argparse.Namespace, model: str, cache: str) -> dict[str, An
             started = (Side(options.engine, name, folder, launches[name]) for name in names)
             sides = {side.name: stack.enter_context(contextlib.closing(side)) for side in started}
             outputs |= {name: side.outputs() for name, side in sides.items()}
-            for name, side in sides.items():
-                timings[name] = side.timings()
-                side.close()
+            timings |= workload.timings({name: side.run for name, side in sides.items()})
     distances = {row: report.disagreement(stock, outputs["plugin"][row]) for row, stock in outputs["stock"].items()}
     return {"model": model, "layers": layers, "cache": cache, "disagreement": distances, "timings": timings}
 
@@ -113,7 +59,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
     parser.add_argument("--caches", nargs="+", choices=_CACHES, default=list(_CACHES))
     parser.add_argument("--layers", type=int, help="fewer than the model's, for a smaller card")
-    parser.add_argument("--together", action="store_true", help="start the engines at once, if the card holds them all")
+    parser.add_argument("--together", action="store_true", help="alternate the rounds, if the card holds all engines")
     parser.add_argument("--arguments", type=json.loads, default={}, help="JSON of more arguments for each engine")
     parser.add_argument("--out", type=Path, help="for the table, JSON and logs; build/compare-ENGINE by default")
     options = parser.parse_args()

@@ -3,7 +3,8 @@
 import random
 import statistics
 import time
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from .models import VOCABULARY
 
@@ -44,21 +45,24 @@ def outputs(engine: Engine) -> dict[str, Odds]:
     return found | {_label("Prompts half in the cache", 8, K): engine.odds(prompts, 3)}
 
 
-def timings(engine: Engine) -> dict[str, list[float]]:
-    """Milliseconds, for each round."""
-    found = {}
+def timings(sides: Mapping[str, Callable[..., Any]]) -> dict[str, dict[str, list[float]]]:
+    """Milliseconds by side, row and round. A side runs the function that it is given on its engine.
+
+    The sides take each round in turn, since a host's speed drifts by more than they differ.
+    """
+    found: dict[str, dict[str, list[float]]] = {name: {} for name in sides}
     for shape in PREFILLS:
-        engine.flush_cache()
-        rounds: list[float] = []
-        while not are_enough(rounds):
-            rounds.append(_time(engine, prompts := _prompts(*shape, len(rounds)), 1))
-        found[_label("First token", *shape)] = rounds
-        if shape in DECODES:  # the prefix cache holds the last round's prompts, so the steps are all that differs
-            engine.generate(prompts, _FEW_STEPS)
-            few = statistics.median(_time(engine, prompts, _FEW_STEPS) for _ in range(3))
-            extra = _MANY_STEPS - _FEW_STEPS
-            found[_label("Decode step", *shape)] = [(_time(engine, prompts, _MANY_STEPS) - few) / extra for _ in "ab"]
-    return dict(sorted(found.items(), key=lambda row: row[0].startswith("First")))
+        rounds: dict[str, list[float]] = {name: [] for name in sides}
+        while not all(map(are_enough, rounds.values())):
+            for name, run in sides.items():
+                rounds[name].append(run(_first_token, shape, len(rounds[name])))
+        for name, run in sides.items():
+            found[name][_label("First token", *shape)] = rounds[name]
+            if shape in DECODES:
+                found[name][_label("Decode step", *shape)] = run(_decode_steps, shape, len(rounds[name]) - 1)
+    return {
+        name: dict(sorted(rows.items(), key=lambda row: row[0].startswith("First"))) for name, rows in found.items()
+    }
 
 
 def are_enough(rounds: list[float]) -> bool:
@@ -67,6 +71,20 @@ def are_enough(rounds: list[float]) -> bool:
         return False
     error = statistics.stdev(rounds) / len(rounds) ** 0.5 / statistics.mean(rounds)
     return bool(error <= _STANDARD_ERROR) or sum(rounds) >= _MS_A_NOISY_ROW
+
+
+def _first_token(engine: Engine, shape: tuple[int, int], number: int) -> float:
+    if number == 0:
+        engine.flush_cache()
+    return _time(engine, _prompts(*shape, number), 1)
+
+
+def _decode_steps(engine: Engine, shape: tuple[int, int], last_round: int) -> list[float]:
+    """The prefix cache holds that round's prompts, so the steps are all that differs."""
+    prompts = _prompts(*shape, last_round)
+    engine.generate(prompts, _FEW_STEPS)
+    few = statistics.median(_time(engine, prompts, _FEW_STEPS) for _ in range(3))
+    return [(_time(engine, prompts, _MANY_STEPS) - few) / (_MANY_STEPS - _FEW_STEPS) for _ in range(2)]
 
 
 def _time(engine: Engine, prompts: Prompts, tokens: int) -> float:
