@@ -90,13 +90,20 @@ class Attention(cuda_code.DeepseekV32Attention):
     ) -> None:
         step = get_attention_context(layer_name)[0]
         self.impl.prepare_for_batch(step)  # `forward` does so too, but a breakable graph replays only this method
-        if self.indexer is not None and not self.skip_topk:
+        # A short prompt has no graph and waits for the host, so a step that is all dense goes there directly.
+        all_dense = step is not None and step.prefill is not None and not step.num_decode_tokens
+        needs_picks = not all_dense or self.drafts or self.impl.passes.cold
+        if needs_picks and self.indexer is not None and not self.skip_topk:
             self._select(index_q_fp8, index_weights_out)
         if step is None or not (tokens := step.num_actual_tokens):
             output.zero_()
             return
         if step.prefill is not None:
-            self.forward_impl(torch.cat((q_nope, mqa_q), 2), kv_c, k_pe[:, None], self.kv_cache, step, output)
+            given = torch.cat((q_nope, mqa_q), 2), kv_c, k_pe.unsqueeze(1), self.kv_cache, step
+            if all_dense and tokens == output.shape[0] and self.impl.latent_format != "fp8_raw":  # which needs a view
+                self.impl.forward_mha(*given, self._k_scale, output=output)
+            else:
+                self.forward_impl(*given, output)
             return
         latent, _ = self.impl.forward_mqa((ql_nope[:tokens], mqa_q[:tokens]), self.kv_cache, step, self)
         heads = output[:tokens].unflatten(1, (self.num_local_heads, self.v_head_dim))
