@@ -13,7 +13,7 @@ from support.hopper import H100, KERNELS, launches, run_layer
 
 import portable_nsa as nsa
 from portable_nsa.backends.cuda.common import topk
-from portable_nsa.backends.cuda.hopper import provider
+from portable_nsa.backends.cuda.hopper import provider, score
 from portable_nsa.backends.cuda.jit.program import Program
 from portable_nsa.bench.workloads import WORKLOADS
 from portable_nsa.conformance.case import Size
@@ -84,6 +84,45 @@ def test_top_k_discards_only_the_scores_of_a_fused_selection():
     assert [bool(call.kwargs["spent_scores"]) for call in packer.call_args_list] == [False, True, False, False]
 
 
+def select_on(requests, new, capacity, **options):
+    """The kernels of a `select`, the least row with maxima that each was told, and the floats of scratch."""
+    config, table = WORKLOADS["1"].config, torch.zeros(requests, capacity // 64, dtype=torch.int32)
+    with (
+        launches() as programs,
+        mock.patch.object(topk._PARAMS, "packer", wraps=topk._PARAMS.packer) as picking,
+        mock.patch.object(score._PARAMS, "packer", wraps=score._PARAMS.packer) as scoring,
+        mock.patch.object(score, "new_scratch", wraps=score.new_scratch) as allocate,
+    ):
+        attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS, **options)
+        plan = attn.plan(nsa.Batch.extend(table, [0] * requests, [new] * requests))
+        inputs = (torch.empty(requests * new, *shape, dtype=torch.bfloat16) for shape in ((32, 128), (32,)))
+        attn.select(plan, nsa.Cache.allocate(config, 1, device="cpu"), *inputs)
+    long_rows = {each.call_args.kwargs["long_row"] for each in (picking, scoring)}
+    return programs, long_rows, len(score.new_scratch(*allocate.call_args.args))
+
+
+@pytest.mark.parametrize(
+    ("requests", "new", "capacity", "workspace", "kept"),
+    [
+        (1, 512, 1 << 17, 16 << 20, True),
+        (1, 160, 1 << 17, 256 << 20, True),  # in one pass
+        (1, 160, 1 << 17, 80 << 20, False),  # whose scores fill the workspace
+        (1, 512, 1 << 16, 16 << 20, False),
+        (1, 64, 1 << 17, 16 << 20, False),  # clusters share so few rows
+        (64, 4, 1 << 17, 16 << 20, False),
+    ],
+)
+def test_long_prefills_keep_maxima_within_the_workspace(requests, new, capacity, workspace, kept):
+    programs, (long_row,), floats = select_on(requests, new, capacity, workspace_bytes=workspace)
+    assert (long_row <= capacity) == kept and 4 * floats <= workspace
+    assert not kept or all(program.constants["MAXIMA"] for program in programs)
+
+
+@pytest.mark.parametrize(("capacity", "kernels"), [(2048, ["topk"]), (2112, ["score", "topk"])])
+def test_a_table_within_top_k_is_not_scored(capacity, kernels):
+    assert [program.name for program in select_on(1, 300, capacity)[0]] == kernels
+
+
 def test_few_rows_of_a_large_plan_launch_few_passes():
     config, table = WORKLOADS["1"].config, torch.zeros(1, 1 << 14, dtype=torch.int32)
     with launches() as programs:
@@ -110,3 +149,15 @@ def test_the_cases_that_a_sanitizer_runs_reach_each_variant_of_selection(case, k
         execute(CASES[case], "cpu", "hopper")
     assert CASES[case].size is Size.SMALL
     assert any(each.name == kernel and each.constants.items() >= constants.items() for each in programs)
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if name.startswith("select/long-rows")])
+def test_the_cases_of_long_rows_reach_the_maxima(case):
+    with (
+        launches(),
+        mock.patch.object(topk._PARAMS, "packer", wraps=topk._PARAMS.packer) as packer,
+        mock.patch.object(Program, "launch", side_effect=Mismatch("launched")),
+        pytest.raises(Mismatch, match="launched"),
+    ):
+        execute(dataclasses.replace(CASES[case], size=Size.SMALL), "cpu", "hopper")
+    assert packer.call_args.kwargs["long_row"] < packer.call_args.kwargs["width"] - 2048

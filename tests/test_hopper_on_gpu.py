@@ -14,6 +14,7 @@ pytest.importorskip("cuda.bindings")
 
 
 import portable_nsa as nsa
+from portable_nsa.backends.cuda.common import maxima
 from portable_nsa.backends.cuda.jit import driver
 from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
@@ -72,6 +73,17 @@ def test_queued_passes_survive_another_thread_and_eviction(hopper, forget):
         first.select(0)
     forget()  # evicts the graphs and their mailboxes
     assert torch.equal(first.picks[0], expected[0]) and torch.equal(second.picks[0], expected[1])
+
+
+@pytest.mark.parametrize("keys", ["gaussian", "neighbours", "plateau"])
+def test_reading_maxima_first_changes_no_pick(hopper, keys):
+    changes = {"contexts": (200_003,), "new": 700, "keys": keys}
+    with_maxima = prefill(hopper, **changes)
+    assert maxima.of(with_maxima.plans[0]._tokens.limits, 2048).long_row < 200_000
+    with mock.patch.object(maxima, "of", return_value=maxima.NONE):
+        without = Stages(with_maxima.data, "native")
+        without.select(0)
+    assert torch.equal(with_maxima.picks[0], without.picks[0])
 
 
 @pytest.mark.parametrize("heads", [8, 16, 64])

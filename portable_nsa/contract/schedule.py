@@ -9,6 +9,7 @@ from torch import Tensor
 from ..config import Config
 
 SCORE_TILE = 128  # keys in one unit of scoring work
+SCORE_RUN, LONG_ROW = 16, 32768  # beside longer rows, a provider may keep the maximum of each run of scores
 MAX_GROUP = 8
 MAX_GROUP_HEADS = 256  # a group's index heads are one side of one matrix product
 NO_TOKEN = 1 << 30
@@ -47,6 +48,8 @@ class Schedule(NamedTuple):
             return cls(group, most_tiles + 1, 1, most_tiles * group * SCORE_TILE)
         if room < 2 * row_tiles:
             return cls(1, 0, max(1, max_tokens), row_tiles * SCORE_TILE)
+        if capacity > LONG_ROW:
+            room = max(room * SCORE_RUN // (SCORE_RUN + 1), 2 * row_tiles * group)  # the rest is for maxima
         pass_tiles = room // group - row_tiles + 1
         return cls(group, pass_tiles, most_tiles // pass_tiles + 1, (pass_tiles - 1 + row_tiles) * group * SCORE_TILE)
 

@@ -5,16 +5,18 @@
 // order of position. The first block takes the list into registers, and finds the exact cut with histograms (a radix
 // select). The list's length proves the threshold right. If that lies on a plateau of equal scores, the first k of
 // those are listed too. Where no threshold serves, the whole row is searched. A short row needs none: it fits in registers.
+// A prefill's longest rows are not read whole: see maxima.cuh.
 //
 //   every warp:   row --TMA, landed--> ring --> its block's list
 //   every block:  its share of a long row's sample --DSMEM, samples_landed--> every block
 //                 its list's length --DSMEM, counts_landed--> every block
 //                 its list ----------DSMEM, lists_landed----> first block --> picks
 //
-// Generated constants, beside RELAYED (see passes.cuh) and those of tokens.cuh:
+// Generated constants, beside RELAYED (see passes.cuh) and those of tokens.cuh and maxima.cuh:
 //   THREADS  in a block            BLOCKS       that fit on one SM
 //   STAGES   spans in a ring       SHARED_ROW   the longest row that a cluster leaves to one block
 //   MAX_K    the largest k         CLUSTER      the most blocks in a cluster
+#include "maxima.cuh"
 #include "passes.cuh"
 #include "tokens.cuh"
 
@@ -34,7 +36,11 @@ struct Shared {
   __align__(16) int bins[BINS];  // zero between histograms
   u32 of_warps[2][WARPS];
   int4 cut_bin;  // its number, the items above it, and those in it
-  int counts[2][CLUSTER], samples[CLUSTER][THREADS];
+  int counts[2][CLUSTER];
+  union {
+    int samples[CLUSTER][THREADS];
+    int runs[MAXIMA ? MAX_K + 1 : 1];  // of a gathered row, which no cluster shares
+  };
   Mbarrier samples_landed, counts_landed[2], lists_landed;
 };
 
@@ -80,9 +86,13 @@ struct Row {
   int length;
   Mask mask;   // read only for trees
   bool spent;  // whether its scores are probably in L2, and nothing else will read them
+  bool gathered;  // whether it stands for those of a longer row's runs that `Shared::runs` lists
 
+  DEVICE int position_of(u32 i) const {
+    return gathered ? dynamic_shared<Shared>().runs[i / SCORE_RUN] * SCORE_RUN + i % SCORE_RUN : i;
+  }
   DEVICE bool hides(int position) const { return TREES && position >= mask.prefix && !mask.sees(position); }
-  DEVICE float score_at(int position) const { return position < length ? __ldcg(scores + position) : NEG_INF; }
+  DEVICE float score_at(int position) const { return position < length ? __ldcg(scores + position_of(position)) : NEG_INF; }
   // 0 for a score that is never picked.
   DEVICE u32 key_of(float score, int position) const { return score > NEG_INF && !hides(position) ? sort_key(score) : 0; }
   DEVICE int misalignment() const { return reinterpret_cast<u64>(scores) / 4 % 4; }
@@ -125,15 +135,14 @@ struct Threshold {
 // one. Scattered loads are slow, so where they take more than one batch a cluster's blocks share them out.
 struct Sample {
   static constexpr int BATCH = 3;
-  const float4* vectors;
-  int loads, last, sharers;
+  const Row& row;
+  int skipped, loads, last, sharers;
   u32 place;  // within a stride, of 2^32
   float stride;
   float4 batch[BATCH];
 
-  DEVICE Sample(const Row& row, int draw, int blocks) {
-    const int skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
-    vectors = reinterpret_cast<const float4*>(row.scores + skipped);
+  DEVICE Sample(const Row& row, int draw, int blocks) : row(row) {
+    skipped = -row.misalignment() & 3;  // scores before the first 16-byte boundary
     last = (row.length - skipped) / 4 - 1;
     loads = u32(row.length) / 22000 + 1;
     stride = __fdividef(last + 1, loads);
@@ -148,7 +157,9 @@ struct Sample {
     UNROLL for (int i = 0; i < BATCH; ++i) {
       batch[i] = {NEG_INF, NEG_INF, NEG_INF, NEG_INF};
       const int own = (first + i) * sharers + (sharers > 1 ? cluster_rank() : 0);
-      if (own < loads) batch[i] = __ldcg(vectors + min(last, int((own + (place + scrambled(own)) * 0x1p-32f) * stride)));
+      if (own >= loads) continue;
+      const int vector = min(last, int((own + (place + scrambled(own)) * 0x1p-32f) * stride));
+      batch[i] = __ldcg(reinterpret_cast<const float4*>(row.scores + row.position_of(skipped + 4 * vector)));
     }
   }
 
@@ -181,13 +192,18 @@ DEVICE void copy_span(Block& block, int warp, const Row& row, int first, int sto
   if (first >= stop) return;
   float* span = block.s.spans[warp][block.filling.stage];
   Mbarrier& landed = block.s.landed[warp][block.filling.stage];
-  const int count = min(stop - first, SPAN), in_bulk = row.misalignment() ? 0 : count & ~3;
+  const int count = min(stop - first, SPAN), in_bulk = row.gathered || row.misalignment() ? 0 : count & ~3;
   if (elect_one()) {
     landed.arrive_expecting(4 * in_bulk);
     if (in_bulk) tma_copy(shared_address(span), row.scores + first, 4 * in_bulk, landed);
   }
-  UNROLL_BY(1) for (int i = in_bulk + threadIdx.x % 32; i < count; i += 32)
-    cp_async4(shared_address(span + i), row.scores + first + i);
+  if (row.gathered) {
+    UNROLL_BY(4) for (int i = threadIdx.x % 32 * 4; i < count; i += 128)
+      cp_async16(shared_address(span + i), row.scores + row.position_of(first + i));
+  } else {
+    UNROLL_BY(1) for (int i = in_bulk + threadIdx.x % 32; i < count; i += 32)
+      cp_async4(shared_address(span + i), row.scores + first + i);
+  }
   block.filling.advance();
 }
 
@@ -242,7 +258,7 @@ DEVICE Listed list_candidates(Block& block, const Row& row, int first, int stop,
     if (start < stop) {
       block.s.landed[warp][block.reading.stage].wait(block.reading.phase);
       block.reading.advance();
-      if (row.misalignment() || stop - start < SPAN) {
+      if (row.gathered || row.misalignment() || stop - start < SPAN) {
         cp_async_wait_all();
         fence_async_proxy();
         __syncwarp();
@@ -372,8 +388,8 @@ template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) 
   return range;
 }
 
-// Writes the positions of the best k items, ascending, then -1.
-template <class Each> DEVICE void choose(Block& block, Each each, Candidates candidates, int k, int* out) {
+// Leaves the positions of the best k items in `Shared::picks`, ascending, and returns how many there are.
+template <class Each> DEVICE int choose(Block& block, Each each, Candidates candidates, int k) {
   u32 best = 0;
   each([&](const Items& items) {
     UNROLL for (int i = 0; i < ITEMS; ++i) best = max(best, items.sort_keys[i]);
@@ -397,14 +413,11 @@ template <class Each> DEVICE void choose(Block& block, Each each, Candidates can
       if (items.sort_keys[i] >= cut.low) *to++ = items.positions[i];
   });
   __syncthreads();
-  UNROLL for (int i = 0; i < MAX_K; i += THREADS) {
-    const int at = i + threadIdx.x, pick = block.s.picks[at];
-    if (at < k) out[at] = at < found ? pick : -1;
-  }
+  return found;
 }
 
 // Each thread takes ITEMS adjacent scores, by way of shared memory so that the loads are whole lines.
-DEVICE void select_short_row(Block& block, const Row& row, int k, int* out) {
+DEVICE Candidates take_short_row(Block& block, const Row& row, Items& items) {
   float scores[ITEMS];
   UNROLL for (int i = 0; i < ITEMS; ++i) scores[i] = row.score_at(i * THREADS + threadIdx.x);
   int own = 0, count = 0;
@@ -413,12 +426,11 @@ DEVICE void select_short_row(Block& block, const Row& row, int k, int* out) {
     own += (block.s.short_row[position] = row.key_of(scores[i], position)) != 0;
   }
   block.running_sum(own, count);
-  Items items;
   UNROLL for (int i = 0; i < ITEMS; ++i) {
     items.positions[i] = threadIdx.x * ITEMS + i;
     items.sort_keys[i] = block.s.short_row[items.positions[i]];
   }
-  choose(block, [&](auto visit) { visit(items); }, {count, sort_key(NEG_INF) + 1}, k, out);
+  return {count, sort_key(NEG_INF) + 1};
 }
 
 // Spares L2 writing them back to memory, which would slow attention's gather.
@@ -428,33 +440,61 @@ DEVICE void discard_scores(const Row& row, int blocks) {
   UNROLL_BY(1) for (int at = first; at < row.length; at += LINE * THREADS * blocks) discard_line(row.scores + at);
 }
 
-DEVICE void select_long_row(Block& block, const Row& row, int k, int blocks, int* out) {
-  const Candidates candidates = find_candidates(block, row, k, blocks);
-  if (row.spent && candidates.count <= CAPACITY) discard_scores(row, blocks);
-  if (cluster_rank() > 0) return;
+// As `choose`. Only a cluster's first block gets the picks.
+DEVICE int select(Block& block, const Row& row, int k, int blocks) {
   Items items;
-  if (candidates.count <= CAPACITY) {
+  Candidates candidates;
+  auto whole_row = [&](auto visit) {
+    for (int first = 0; first < row.length; first += CAPACITY) {
+      UNROLL for (int i = 0; i < ITEMS; ++i) {
+        const int at = items.positions[i] = first + threadIdx.x * ITEMS + i;
+        items.sort_keys[i] = row.key_of(at < row.length ? row.scores[row.position_of(at)] : NEG_INF, at);
+      }
+      visit(items);
+    }
+  };
+  if (row.length > CAPACITY) {
+    candidates = find_candidates(block, row, k, blocks);
+    if (row.spent && candidates.count <= CAPACITY) discard_scores(row, blocks);
+    if (cluster_rank() > 0) return 0;
+    if (candidates.count > CAPACITY) return choose(block, whole_row, candidates, k);
     UNROLL for (int i = 0; i < ITEMS; ++i) {
       const uint2 candidate = block.s.candidates[threadIdx.x * ITEMS + i];
       items.sort_keys[i] = threadIdx.x * ITEMS + i < candidates.count ? sort_key(__uint_as_float(candidate.x)) : 0;
       items.positions[i] = candidate.y;
     }
-    choose(block, [&](auto visit) { visit(items); }, candidates, k, out);
-    return;
+  } else {
+    candidates = take_short_row(block, row, items);
   }
-  auto whole_row = [&](auto visit) {
-    for (int first = 0; first < row.length; first += CAPACITY) {
-      UNROLL for (int i = 0; i < ITEMS; ++i) {
-        const int position = items.positions[i] = first + threadIdx.x * ITEMS + i;
-        items.sort_keys[i] = row.key_of(position < row.length ? row.scores[position] : NEG_INF, position);
-      }
-      visit(items);
-    }
-  };
-  choose(block, whole_row, candidates, k, out);
+  return choose(block, [&](auto visit) { visit(items); }, candidates, k);
 }
 
 // ---- The rows
+
+DEVICE void write_picks(const Shared& s, const Row& row, int found, int k, int* out) {
+  UNROLL for (int i = 0; i < MAX_K; i += THREADS) {
+    const int at = i + threadIdx.x, pick = s.picks[at];
+    if (at < k) out[at] = at < found ? row.position_of(pick) : -1;
+  }
+}
+
+DEVICE void select_row(Block& block, const Row& row, int k, int blocks, int* out) {
+  const int found = select(block, row, k, blocks);
+  if (cluster_rank() == 0) write_picks(block.s, row, found, k, out);
+}
+
+// Selects among the maxima, and then among the scores of the runs that won. The loop keeps to one copy of that code.
+DEVICE void select_by_maxima(Block& block, const Row& whole, const float* maxima, int k, int* out) {
+  Shared& s = block.s;
+  for (Row row = {maxima, whole.length / SCORE_RUN};;) {
+    const int found = select(block, row, k, 1);
+    if (row.gathered) return write_picks(s, row, found, k, out);
+    // A last run that is not whole is always taken, since its maximum counts scores that the token does not see.
+    for (int i = threadIdx.x; i <= found; i += THREADS) s.runs[i] = i < found ? s.picks[i] : row.length;
+    __syncthreads();
+    row = {whole.scores, found * SCORE_RUN + whole.length % SCORE_RUN, {}, false, true};
+  }
+}
 
 DEVICE void write_all_seen(const Mask& mask, int seen, int k, int* out) {
   for (int i = threadIdx.x; i < k; i += THREADS) {
@@ -480,6 +520,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
   const int k = p.k, first = pass > 0 ? p.tokens.pass_tokens[pass] : 0;
   const int stop = pass < 0 ? p.rows : min(int(p.rows), p.tokens.pass_tokens[pass + 1]);
   if (pass > 0 && first + cluster_index() >= stop) return pdl_exit();
+  // A prompt's first rows would otherwise spend most of their time waiting for these.
+  const int later = first + cluster_index() + (threadIdx.x + 1) * cluster_count();
+  if (threadIdx.x < 32 && later < min(stop, int(p.live_rows)) && p.tokens.slots) {
+    const int* facts[] = {p.tokens.positions, p.tokens.slots, p.tokens.visible, p.tokens.score_offsets};
+    UNROLL for (const int* each : facts) prefetch_to_l1(each + p.first_token + later);
+  }
   Block block = {s};
   reinterpret_cast<int4*>(s.bins)[threadIdx.x] = {};
   if (threadIdx.x % 32 < STAGES) s.landed[threadIdx.x / 32][threadIdx.x % 32].init(1);
@@ -514,9 +560,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) topk(const __grid_
     const int blocks = row.length > max(SHARED_ROW, CAPACITY) ? cluster_size() : 1;  // else it costs more than it saves
     if (cluster_rank() >= blocks) continue;
     int* out = p.out + index * p.out_stride;
-    if (row.length > CAPACITY) select_long_row(block, row, k, blocks, out);
-    else if (row.length > 0) select_short_row(block, row, k, out);
-    else write_all_seen(mask, seen, k, out);
+    if (row.length <= 0) write_all_seen(mask, seen, k, out);
+    else if (!MAXIMA || row.length < p.long_row) select_row(block, row, k, blocks, out);
+    else select_by_maxima(block, row, maximum_of(p, row.scores), k, out);
     __syncthreads();
   }
   pdl_exit();

@@ -10,7 +10,7 @@
 //     '--------------empty[RIGHT]------------------------------------------------'
 //
 // A block fills a multiprocessor, so nothing else hides a task's start and end. In a prompt it therefore takes several
-// tasks in turn, and the producer runs on into the next.
+// tasks in turn, and the producer runs on into the next one's rows and, unless they are fp8, its queries.
 //
 // With few heads, the 64 are those of TOKENS neighbours, and the tiles are of the rows that unite.cu has listed for them.
 // A mask keeps each token to its own picks. In a prefill, the rows may come from widen.cu's copy, as bf16.
@@ -137,7 +137,6 @@ DEVICE void apply_fractions(Shared& s, int tile, int half) {
   named_sync(half == LEFT ? LEFT_CONSUMER : RIGHT_CONSUMER, 128);
 }
 
-// Both consumers keep the last tile's stage, for the output.
 DEVICE Softmax consume_left(const Params& p, Shared& s, float (&sums)[128], Task task, int first_tile, int stop) {
   const int quad_lane = threadIdx.x % 4;
   const float scale = p.scale * LOG2_E;
@@ -153,6 +152,7 @@ DEVICE Softmax consume_left(const Params& p, Shared& s, float (&sums)[128], Task
     TileFacts& facts = s.facts[tile % 4];
     float x[32], rope_dots[32], top[2] = {NEG_INF, NEG_INF};
     const bool has_fractions = multiply_keys(p, s, tile, task, x, rope_dots);
+    if (!FP8 && tile + 1 == stop) s.queries_empty.arrive();
     const u32 picked = TOKENS > 1 ? facts.masks[threadIdx.x / 32 * 4 + quad_lane] : ~0u;
     UNROLL for (int column = 0; column < 8; ++column) {
       const float2 log_factor = pair_of(facts.log_factor, column);
@@ -206,11 +206,12 @@ DEVICE Softmax consume_left(const Params& p, Shared& s, float (&sums)[128], Task
     s.weights_ready[tile % 2].arrive();
     wgmma_wait<0>();
     pin(sums);
-    if (tile + 1 < stop) s.empty[tile % 2][LEFT].arrive();
+    s.empty[tile % 2][LEFT].arrive();
   }
   return softmax;
 }
 
+// It keeps its half of the last tile's stage, for the output.
 DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], Turns rest, int first_tile, int stop) {
   for (int tile = first_tile; tile < stop; ++tile) {
     if (!CLUSTERED && tile == max(first_tile, stop - 3)) prefetch_next_task(p, rest);
@@ -231,17 +232,17 @@ DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], Turns 
 }
 
 template <int SIDE> DEVICE void consume(const Params& p, Shared& s, Turns turns) {
-  if (!FP8) request_queries(p, s, turns.task(p));
-  for (int tile = 0, released = 0; turns.left; turns = turns.rest()) {
+  for (int tile = 0, released = 0, earlier = 0; turns.left; turns = turns.rest()) {
     const int stop = tile + Share(s, turns).tiles();
-    await_queries(p, s, turns.task(p));
+    if (FP8) convert_queries(p, s, turns.task(p));
+    else if (SIDE == LEFT && stop > tile) s.queries_full.wait(earlier++);
+    else if (SIDE == RIGHT && stop > 0 && tile == 0) copy_queries(p, s, turns.task(p), 0);
     if (SIDE == RIGHT && tile > released) release_output(s, tile - 1);
     released = tile;
     float sums[128] = {};
     Softmax softmax;
     if (SIDE == LEFT) softmax = consume_left(p, s, sums, turns.task(p), tile, stop);
     else consume_right(p, s, sums, turns.rest(), tile, stop);
-    if (!FP8 && turns.rest().left) request_queries(p, s, turns.rest().task(p));
     const Task task = Turns{opaque(turns.left)}.task(p);  // found again, so that it holds no register meanwhile
     if (SIDE == LEFT) publish_softmax(p, s, task, softmax);
     named_sync_across_branches(BOTH_CONSUMERS, 256);  // and no warp reads the values any more
@@ -265,6 +266,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_heads(const
     s.empty[stage][half].init(128);
   }
   if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
+  if (!FP8 && threadIdx.x == 2) s.queries_full.init(128), s.queries_empty.init(128);
   if (threadIdx.x < WARPS) s.tiles[threadIdx.x] = 0;
   if (!CLUSTERED && TOKENS == 1 && blockIdx.x < sm_count() && threadIdx.x >= 256)
     prefetch_task(p, Task(p, blockIdx.x), threadIdx.x - 256);

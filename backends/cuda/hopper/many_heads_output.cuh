@@ -2,7 +2,7 @@
 #pragma once
 #include "many_heads_tasks.cuh"
 
-constexpr int OUTPUT_PITCH = 2 * DIM + 16;  // the padding avoids bank conflicts
+constexpr int HALF_BYTES = DIM, OUTPUT_PITCH = HALF_BYTES + 16;  // of a head's output. The padding avoids bank conflicts
 
 // Of this thread's two heads. Each lane of a quad has a term of the totals.
 struct Softmax {
@@ -23,7 +23,8 @@ DEVICE void publish_softmax(const Params& p, Shared& s, Task task, const Softmax
   }
 }
 
-// The output passes through the last tile's stage, from which TMA stores it while the next task starts.
+// Each consumer's half of the output passes in turn through the right half of the last tile's stage, from which TMA
+// stores it. The left consumer, and the left half, meanwhile go on to the next task.
 DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], Task task, int last_tile, int half) {
   rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
   if (TOKENS > 1) {  // a weight of 0 does not cancel a NaN in a neighbour's row, so the tokens are then taken alone
@@ -31,19 +32,29 @@ DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], Task ta
     UNROLL for (float sum : sums) probe = fmaf(sum, 0, probe);
     if (probe != 0) groups(p)[task.token / TOKENS].served = 0;
   }
-  auto& panels = s.stages[last_tile % 2];
-  const u32 thread = fresh_thread();
-  const u32 stage = shared_address(panels), own = stage + (warp_first_row(thread) + thread % 16) * OUTPUT_PITCH;
-  const u32 first = own + 2 * dim_of(4 * half, thread % 32 / 16);
-  UNROLL for (int k = 0; k < 16; ++k) {
-    u32 packed[4];
-    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_output(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
-    stmatrix(first + 2 * dim_of(k / 4, 2 * (k % 4)), packed);
-  }
-  fence_async_proxy();
+  const u32 thread = fresh_thread(), row = warp_first_row(thread) + thread % 16;
+  const u32 own = shared_address(s.stages[last_tile % 2][4]) + row * OUTPUT_PITCH;
+  auto stage = [&] {
+    const u32 first = own + 2 * dim_of(0, thread % 32 / 16);
+    UNROLL for (int k = 0; k < 16; ++k) {
+      u32 packed[4];
+      UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_output(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
+      stmatrix(first + 2 * dim_of(k / 4, 2 * (k % 4)), packed);
+    }
+    fence_async_proxy();
+  };
+  auto store = [&](int staged) {
+    if (thread % 32 < 16 && task.has(p, row)) tma_store(task.output(p, row) + staged * DIM / 2, own, HALF_BYTES);
+  };
+  if (half == LEFT) stage();
   named_sync_across_branches(BOTH_CONSUMERS, 256);
-  const int row = warp_first_row(thread) + thread % 16;
-  if (half == RIGHT && thread % 32 < 16 && task.has(p, row)) tma_store(task.output(p, row), own, 2 * DIM);
+  if (half == LEFT) return;
+  store(LEFT);
+  tma_wait_until_read();
+  __syncwarp();
+  stage();
+  __syncwarp();
+  store(RIGHT);
 }
 
 // For a task with no tile, which has had no stage.
@@ -55,10 +66,10 @@ DEVICE void write_zeros(const Params& p, Task task) {
   }
 }
 
-// The right consumer hands that stage back.
+// The right consumer hands that half back.
 DEVICE void release_output(Shared& s, int last_tile) {
   tma_wait_until_read();
-  UNROLL for (Mbarrier& empty : s.empty[last_tile % 2]) empty.arrive();
+  s.empty[last_tile % 2][RIGHT].arrive();
 }
 
 // In place of write_output. The cluster's consumer warps take the heads in turn, and sum each over the blocks.

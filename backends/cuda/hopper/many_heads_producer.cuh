@@ -3,7 +3,7 @@
 // A warp takes 16 rows, and lane l finds row l % 16. Eight lanes then share a row, and a thread has a chunk of each
 // panel for four rows: row_index(0) to row_index(3).
 #pragma once
-#include "many_heads_tasks.cuh"
+#include "many_heads_queries.cuh"
 
 // A group's list, read as a token's Picks are.
 struct Listed {
@@ -126,7 +126,8 @@ DEVICE void prefetch_row(const u8* own) {
 }
 
 // Tiles are numbered on from one task to the next.
-template <class Rows> DEVICE void produce_task(Shared& s, const Rows& picks, int first_tile, int stop) {
+template <class Rows, class Then>
+DEVICE void produce_task(Shared& s, const Rows& picks, int first_tile, int stop, Then after_first_tile) {
   const int own = own_row_index();
   const int first = picks.read(own), second = picks.read(own + TILE);
   int position = picks.read(own + 2 * TILE), index = own + 3 * TILE;
@@ -166,25 +167,30 @@ template <class Rows> DEVICE void produce_task(Shared& s, const Rows& picks, int
     for (int tile = first_tile; tile < stop; ++tile) {
       publish_masks(tile);
       copy_tile(s, tile, next_row());
+      if (tile == first_tile) after_first_tile();
     }
   }
 }
 
 DEVICE void produce(const Params& p, Shared& s, Turns turns) {
-  for (int tile = 0; turns.left; turns = turns.rest()) {
+  for (int tile = 0, earlier = 0; turns.left; turns = turns.rest()) {
     const int token = turns.task(p).token;
     const Share share(s, turns);
     const int stop = tile + share.tiles();
+    // A task's first stage is free before the queries' panels are.
+    auto after_first_tile = [&] {
+      if (tile > 0) copy_queries(p, s, turns.task(p), ++earlier);
+    };
     if constexpr (TOKENS > 1) {
       const int group = token / TOKENS;
-      produce_task(s, Listed{p, {p, group, Task::count(p)}, groups(p)[group].length}, tile, stop);
+      produce_task(s, Listed{p, {p, group, Task::count(p)}, groups(p)[group].length}, tile, stop, after_first_tile);
     } else {
       Picks picks(p, token);
       // The same address, in uniform registers. Without those two to spare, fp8 rows take up to 3% longer.
       const int table_index = __reduce_max_sync(ALL_LANES, token < p.limit ? p.tokens.rows[token] : 0);
       picks.table = p.tokens.table + table_index * p.tokens.table_stride;
       if (CLUSTERED) picks.narrow(share.first * TILE, share.stop * TILE);
-      produce_task(s, picks, tile, stop);
+      produce_task(s, picks, tile, stop, after_first_tile);
     }
     tile = stop;
   }

@@ -42,7 +42,7 @@ struct Shared {
   TileFacts facts[4];  // the right consumer can be two tiles behind the producer
   float query_scales[64], normalisers[64];
   float2 split_softmax[64];  // each head's base and total
-  Mbarrier full[2][2], empty[2][2], weights_ready[2];
+  Mbarrier full[2][2], empty[2][2], weights_ready[2], queries_full, queries_empty;
   int tiles[WARPS];  // of each turn's task
   int3 of_groups[WARPS];
 };

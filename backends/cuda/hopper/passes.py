@@ -16,6 +16,7 @@ from ....devices.target import Target
 from ....ops import Problem, Relaunch, ScoreCall, address
 from ....tables.shape import Shape
 from ....tables.table import Launch
+from ..common import maxima
 from ..common.relay import RELAYED_PASS
 from ..common.topk import TOPK, Topk
 from ..jit.driver import Graph, current_stream
@@ -41,13 +42,19 @@ def objections(launches: Callable[[Shape], Launch], problem: Problem) -> list[st
 
 def select(target: Target, launches: Callable[[Shape], Launch], topk: Topk, call: ScoreCall) -> Relaunch:
     passes, device = call.passes, call.cache.device.index
-    scoring, pack_score = score.prepare(target, launches, call)
-    picking, pack_topk = topk.prepare(call.packed(call.out, 0), last_reader=True)  # packed scores have no sizes to read
+    plan, packed = call.tokens.limits, call.packed(call.out, 0)  # packed scores have no sizes to read
+    picking, k = topk.grid(packed), call.out.shape[1]
+    kept = maxima.of(plan, k) if picking.kernel.constants["MAXIMA"] else maxima.NONE
+    scoring, pack_score = score.prepare(target, launches, call, kept)
+    pack_topk = topk.packer(packed, True, kept)
 
     def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
-        scratch = score.new_scratch(tokens)
+        scratch = score.new_scratch(tokens, kept)
         score_params = pack_score(tokens, address(cache.index_pages), queries, weights, scratch.data_ptr())
         topk_params = pack_topk(tokens, scratch.data_ptr(), tokens.visible.data_ptr(), out)
+        if plan.capacity <= k:  # every token picks all that it sees
+            picking.kernel.launch(device, picking.blocks, TOPK.pack_pass(topk_params, -1), picking.cluster)
+            return
         # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
         if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
             for index in range(passes):

@@ -37,7 +37,7 @@ def tuned(target: Target, launches: Launches) -> Kernels:
         assert found, "the package's table covers every shape"
         return found
 
-    picking, attention = topk.Topk(target, launch, relayed=True), attend.Attend(target, launch, MANY_HEADS)
+    picking, attention = topk.Topk(target, launch, fused=True), attend.Attend(target, launch, MANY_HEADS)
     select = functools.partial(passes.select, target, launch, picking)
     scoring = functools.partial(score.run, target, launch), functools.partial(passes.objections, launch)
     return {

@@ -3,126 +3,24 @@
 // A block takes an equal run of the pass's tiles, in subtiles of 64 keys. The keys are an MMA's 64 rows and all heads
 // of a group's tokens are its columns, so a group reads its keys once. Warps are specialised. Three consumer warpgroups
 // take subtiles in turn, and hide each other's sums behind their MMAs. Each has a producer warp, which fills its ring
-// while the consumers quantise the group's queries. One more warp prefetches the inputs of the groups ahead.
+// while the consumers quantise the group's queries. One more warp finds the groups, and prefetches their inputs.
 //
-//   3 x  producer --TMA or cp.async, full--> ring --> consumer --> scores
-//            ^-----------------empty---------------------'  (queries: named barrier ALL_CONSUMERS)
+//   finder --found--> 3 x  producer --TMA or cp.async, full--> ring --> consumer --> scores, and maxima
+//                             ^-----------------empty---------------------'  (queries: named barrier ALL_CONSUMERS)
 //
-// Generated constants, beside those of tokens.cuh and quantise.cuh:
+// Generated constants, beside those of tokens.cuh, maxima.cuh and quantise.cuh:
 //   HEADS    index heads                   GROUP      the most tokens in a group
 //   STAGES   subtiles in a ring            READ_ONCE  whether no other group needs a group's keys
 //   PAGE     slots in a cache page         TMA        whether the cache's layout lets TMA copy a subtile
 //   RELAYED  see passes.cuh                HADAMARD   whether queries are rotated
 //   PLAIN_KEYS  whether keys, and so queries, keep the inputs' 16 bits. They then lie in two panels, and have no scales
+#include "maxima.cuh"
 #include "passes.cuh"
 #include "quantise.cuh"
-#include "tokens.cuh"
+#include "score_groups.cuh"
 #include "wgmma.cuh"
 
-constexpr int CONSUMERS = 3, CONSUMER_THREADS = 128 * CONSUMERS, THREADS = CONSUMER_THREADS + 128;
-constexpr int ALL_CONSUMERS = 1;  // a named barrier
-constexpr int SUBTILE = 64, SUBTILES_PER_TILE = SCORE_TILE / SUBTILE, HEAD_SLOTS = (HEADS + 15) / 16 * 16;
-// One MMA takes MMA_TOKENS tokens. Four lanes share each of its rows, and the columns are ordered so that a
-// token's heads fall to TOKEN_LANES of them.
-constexpr int MMA_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
-constexpr int TOKEN_LANES = 4 / MMA_TOKENS, MMA_COLUMNS = MMA_TOKENS * HEAD_SLOTS;
-constexpr int MMAS = (GROUP + MMA_TOKENS - 1) / MMA_TOKENS, COLUMNS = MMAS * MMA_COLUMNS;
-// The subtiles that take as long as a group's queries. With few columns, the rings hide that.
-constexpr int QUERY_COST = COLUMNS > 64 ? COLUMNS / 16 : 0;
-// With TMA, a subtile whose keys are contiguous in the cache is one copy. Under a page table all subtiles are.
-constexpr bool ONLY_TMA = TMA && TABLE_PAGE > 1;
-
-constexpr int PANELS = PLAIN_KEYS ? 2 : 1, KEY_PANEL = SUBTILE * 128, QUERY_PANEL = COLUMNS * 128;  // bytes
-
-struct Shared {
-  u8 queries[PANELS * QUERY_PANEL];
-  u8 keys[CONSUMERS][STAGES][PANELS * KEY_PANEL];
-  float scales[CONSUMERS][STAGES][SUBTILE];
-  float weights[COLUMNS];
-  Mbarrier full[CONSUMERS][STAGES], empty[CONSUMERS][STAGES];
-};
-
-// The piece of a group's work that falls to this block.
-struct Group {
-  int token, members, first_key, stop_key, row_length;
-  const Entry* table;
-  float* scores;
-
-  DEVICE int first_key_of(int consumer) const { return first_key + consumer * SUBTILE; }
-};
-
-// Where the block's share of the pass's subtiles starts and stops. `stops` are the tiles at which 128 runs of tokens end.
-// With few groups, a block that spans two would finish last. So each run with work is charged for its queries.
-DEVICE uint2 own_share(const int (&stops)[4], u32 first, u32 subtiles, bool few_groups) {
-  auto even_share = [](u32 all) {
-    const u32 each = all / gridDim.x, spare = all % gridDim.x, start = each * blockIdx.x + min(spare, blockIdx.x);
-    return uint2{start, start + each + (blockIdx.x < spare)};
-  };
-  if (!QUERY_COST || !few_groups) return even_share(subtiles);
-  const int lane = threadIdx.x % 32;
-  u32 lengths[4], starts[4], charges = 0, last_end = 0;  // the starts include the charges
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const u32 end = min(max(stops[i] * u32(SUBTILES_PER_TILE), first) - first, subtiles);
-    const u32 end_before = __shfl_up_sync(ALL_LANES, end, 1), start = lane ? end_before : last_end;
-    const u32 working = __ballot_sync(ALL_LANES, end > start);
-    lengths[i] = end - start;
-    starts[i] = start + charges + QUERY_COST * __popc(working << (31 - lane));
-    charges += QUERY_COST * __popc(working);
-    last_end = __shfl_sync(ALL_LANES, end, 31);
-  }
-  auto subtiles_before = [&](u32 cost) {
-    u32 own = 0;
-    UNROLL for (int i = 0; i < 4; ++i) own += min(max(cost, starts[i]) - starts[i], lengths[i]);
-    return __reduce_add_sync(ALL_LANES, own);
-  };
-  const uint2 costs = even_share(subtiles + charges);
-  return {subtiles_before(costs.x), subtiles_before(costs.y)};
-}
-
-// Calls `visit(group)` for each of the block's groups. Every warp walks them by itself.
-template <class Visit> DEVICE void each_group(const Params& p, int pass, Visit visit) {
-  const Tokens& tokens = p.tokens;
-  const int lane = threadIdx.x % 32, max_tokens = tokens.max_tokens;
-  // A 128-way search finds the token that owns a tile. This reads where 128 runs of `stride` tokens end, 4 a lane.
-  auto stops_of = [&](int first, int stride, int (&stops)[4]) {
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int last = first + (32 * i + lane + 1) * stride - 1;
-      stops[i] = last < max_tokens ? tokens.tile_stops[last] : 0x7fffffff;
-    }
-  };
-  const int first_stride = (max_tokens + 127) / 128;
-  int first_stops[4];
-  stops_of(0, first_stride, first_stops);
-  const u32 first = warp_uniform(tokens.pass_starts[pass]) * u32(SUBTILES_PER_TILE);
-  const u32 subtiles = warp_uniform(tokens.pass_starts[pass + 1]) * u32(SUBTILES_PER_TILE) - first;
-  const uint2 share = own_share(first_stops, first, subtiles, max_tokens > GROUP && first_stride <= GROUP);
-  u32 subtile = first + share.x;
-  const u32 stop = first + share.y;
-
-  for (bool fresh = true; subtile < stop; fresh = false) {
-    const int tile = subtile / SUBTILES_PER_TILE;
-    int token = 0, stops[4] = {first_stops[0], first_stops[1], first_stops[2], first_stops[3]};
-    if (!fresh) stops_of(0, first_stride, stops);
-    for (int stride = first_stride;;) {
-      const int runs_before = (stops[0] <= tile) + (stops[1] <= tile) + (stops[2] <= tile) + (stops[3] <= tile);
-      token += stride * __reduce_add_sync(ALL_LANES, runs_before);
-      if (stride == 1) break;
-      stride = (stride + 127) / 128;
-      stops_of(token, stride, stops);
-    }
-    const int size = tokens.group_sizes[token];
-    const int first_tile = tokens.tile_starts[token], stop_tile = tokens.tile_stops[token];
-    const int visible = lane < GROUP && token + lane < max_tokens ? tokens.visible[token + lane] : 0;
-    const u32 origin = first_tile * u32(SUBTILES_PER_TILE), end = min(stop, stop_tile * u32(SUBTILES_PER_TILE));
-    visit(Group{token, min(size, int(p.query_tokens) - token), int(subtile - origin) * SUBTILE,
-                min(int(end - origin) * SUBTILE, __reduce_max_sync(ALL_LANES, lane < size ? visible : 0)),
-                (stop_tile - first_tile) * SCORE_TILE, table_row(tokens, token),
-                p.scores + i64(tokens.score_offsets[token]) * SCORE_TILE});
-    subtile = end;
-  }
-}
-
-// ---- The producers and the prefetcher
+// ---- The producers
 
 // A key that is not there keeps stale bytes. Its score is NaN, which is never selected.
 struct __align__(16) EqualScales {
@@ -213,12 +111,12 @@ struct Pages {
   }
 };
 
-DEVICE void produce(const Params& p, Shared& s, int pass, int consumer) {
+DEVICE void produce(const Params& p, Shared& s, int consumer) {
   // The table is read AHEAD subtiles at a time, a batch before its use: as many as fit in the registers.
   constexpr int AHEAD = ONLY_TMA ? 4 : TMA ? 2 : RELAYED ? 3 : 4, STRIDE = CONSUMERS * SUBTILE;
   const Cache cache = {p.index, p.page_stride, int(p.cache_slots)};
   Ring<STAGES> ring;
-  each_group(p, pass, [&](const Group& group) {
+  each_group<false>(s, [&](const Group& group) {
     Pages pages[AHEAD], next[AHEAD];
     UNROLL for (int i = 0; i < AHEAD; ++i) next[i].look_up(group, group.first_key_of(consumer) + i * STRIDE);
     for (int key = group.first_key_of(consumer); key < group.stop_key;) {
@@ -234,24 +132,6 @@ DEVICE void produce(const Params& p, Shared& s, int pass, int consumer) {
     }
   });
   cp_async_wait_all();
-}
-
-DEVICE i64 weight_index(const Params& p, int token, int head) {
-  return token * p.weight_token_stride + head * p.weight_head_stride;
-}
-
-DEVICE void prefetch_groups(const Params& p, int pass) {
-  each_group(p, pass, [&](const Group& group) {
-    const int lane = threadIdx.x % 32, position = group.first_key + lane * SUBTILE;
-    if (position < group.stop_key) prefetch(group.table + u32(position) / TABLE_PAGE);
-    for (int i = lane; i < group.members * HEADS; i += 32) {
-      const int token = group.token + i / HEADS, head = i % HEADS;
-      const u16* query = p.queries + token * p.token_stride + head * p.head_stride;
-      prefetch(query);
-      prefetch(query + 64);
-      prefetch(static_cast<const u8*>(p.weights) + weight_index(p, token, head) * (p.weight_type ? 2 : 4));
-    }
-  });
 }
 
 // ---- The consumers
@@ -297,7 +177,8 @@ DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
   const int warp_first = warp_uniform(threadIdx.x / PART_LANES), own = threadIdx.x % 32 / PART_LANES;
   Query next(p, group, warp_first + own);
   named_sync(ALL_CONSUMERS, CONSUMER_THREADS);  // the last group's have been used
-  UNROLL_BY(1) for (int number = warp_first; number < group.members * HEAD_SLOTS; number += ROUND) {
+  const int count = max(1, group.members * HEAD_SLOTS);  // one warp rehearses
+  UNROLL_BY(1) for (int number = warp_first; number < count; number += ROUND) {
     Query query = next;
     next = Query(p, group, number + ROUND + own);
     query.store(p, s, number + own);
@@ -315,7 +196,11 @@ DEVICE float2 sum_heads(const float (&dots)[MMA_COLUMNS / 2], const float (&weig
   return {sums[0], sums[1]};
 }
 
-DEVICE void consume(Shared& s, const Group& group, int consumer, Ring<STAGES>& ring) {
+// Each consumer's loop is one chain, and the tensor cores wait for it. A store between two MMAs costs 5%, as does
+// working out the shared memory's address again. So the stores come last, and that address is made opaque.
+template <bool LONG_ROW>
+DEVICE void consume(const Params& p, Shared& given, const Group& group, int consumer, Ring<STAGES>& ring) {
+  Shared& s = *shared_pointer<Shared>(warp_uniform(shared_address(&given)));
   const int lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32, member = lane % 4 / TOKEN_LANES;
   // A lane has sums of keys lane / 4 and 8 further on. Where lanes share a token, the odd one finishes the second.
   const int own_key = 16 * warp + lane / 4 + (TOKEN_LANES > 1 ? lane % 2 * 8 : 0);
@@ -329,6 +214,14 @@ DEVICE void consume(Shared& s, const Group& group, int consumer, Ring<STAGES>& r
   const int first_key = warp_uniform(group.first_key_of(consumer)), stop_key = warp_uniform(group.stop_key);
   const int mma_stride = warp_uniform(MMA_TOKENS * group.row_length);
   float* to = group.scores + member * group.row_length + first_key + own_key;
+  float best[MMAS];  // of this lane's last scores
+  // A warp's 16 keys are a run. Its maxima are found behind the next MMAs, without which scoring takes 10% longer.
+  auto keep_maxima = [&] {
+    UNROLL for (float& each : best) each = lanes_max<4, 16>(TOKEN_LANES > 1 ? lanes_max<1, 1>(each) : each);
+    float* first = maximum_of(p, to - CONSUMERS * SUBTILE);
+    UNROLL for (int m = 0; m < MMAS; ++m)
+      store_if(m * MMA_TOKENS < members && own_key % SCORE_RUN == 0, first + m * (mma_stride / SCORE_RUN), best[m]);
+  };
 
   for (int key = first_key; key < stop_key; key += CONSUMERS * SUBTILE, to += CONSUMERS * SUBTILE, ring.advance()) {
     s.full[consumer][ring.stage].wait(ring.phase);
@@ -336,6 +229,7 @@ DEVICE void consume(Shared& s, const Group& group, int consumer, Ring<STAGES>& r
     const float* scales = s.scales[consumer][ring.stage] + own_key;
     const float2 scale = {scales[0], TOKEN_LANES == 1 ? scales[8] : 0};
     if (!ONLY_TMA) fence_async_proxy();
+    float2 scores[MMAS];
     UNROLL for (int m = 0; m < MMAS; ++m) {
       float dots[MMA_COLUMNS / 2];
       wgmma_fence();
@@ -347,6 +241,7 @@ DEVICE void consume(Shared& s, const Group& group, int consumer, Ring<STAGES>& r
         else wgmma_bf16(dots, a, b, k > 0);
       }
       wgmma_commit();
+      if (m == 0 && LONG_ROW && key > first_key) keep_maxima();
       wgmma_wait<0>();
       pin(dots);
       if (m == MMAS - 1) s.empty[consumer][ring.stage].arrive();
@@ -354,10 +249,15 @@ DEVICE void consume(Shared& s, const Group& group, int consumer, Ring<STAGES>& r
       if (TOKEN_LANES > 1)  // each lane trades the sum of its partner's key for that of its own
         sums.x = (lane % 2 ? sums.y : sums.x) + __shfl_xor_sync(ALL_LANES, lane % 2 ? sums.x : sums.y, 1);
       if (TOKEN_LANES > 2) sums.x += __shfl_xor_sync(ALL_LANES, sums.x, 2);
-      store_if(m * MMA_TOKENS < members, to + m * mma_stride, sums.x * scale.x);
-      if (TOKEN_LANES == 1) store_if(m * MMA_TOKENS < members, to + m * mma_stride + 8, sums.y * scale.y);
+      scores[m] = {sums.x * scale.x, sums.y * scale.y};
+    }
+    UNROLL for (int m = 0; m < MMAS; ++m) {
+      store_if(m * MMA_TOKENS < members, to + m * mma_stride, scores[m].x);
+      if (TOKEN_LANES == 1) store_if(m * MMA_TOKENS < members, to + m * mma_stride + 8, scores[m].y);
+      best[m] = TOKEN_LANES == 1 ? fmaxf(scores[m].x, scores[m].y) : scores[m].x;
     }
   }
+  if (LONG_ROW && stop_key > first_key) keep_maxima();
 }
 
 DEVICE void hide_other_branches(const Tokens& tokens, const Group& group) {
@@ -384,25 +284,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) score(const __grid_cons
     s.empty[consumer][stage].init(128);
     Mbarrier::publish();
   }
+  if (threadIdx.x >= THREADS - GROUPS_AHEAD) {
+    s.found[threadIdx.x % GROUPS_AHEAD].init(1);
+    s.taken[threadIdx.x % GROUPS_AHEAD].init(THREADS - 32);
+  }
   if (TMA && RELAYED && threadIdx.x == 32) p.pages.acquire();
   if (TMA && threadIdx.x == 32) p.pages.prefetch();
   prefetch_facts(p.tokens);
   __syncthreads();
-  pdl_wait();
-  pdl_launch_dependents();
 
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4 * CONSUMERS) {
     raise_registers<152>();
     Ring<STAGES> ring;
-    each_group(p, pass, [&](const Group& group) {
+    each_group<true>(s, [&](const Group& group) {
       quantise_queries(p, s, group);
-      consume(s, group, warp / 4, ring);
+      if (MAXIMA && warp_uniform(group.row_length) >= p.long_row) consume<true>(p, s, group, warp / 4, ring);
+      else consume<false>(p, s, group, warp / 4, ring);
       if (TREES) hide_other_branches(p.tokens, group);
     });
   } else {
     lower_registers<56>();
-    if (warp % 4 < CONSUMERS) produce(p, s, pass, warp % 4);
-    else prefetch_groups(p, pass);
+    if (warp % 4 < CONSUMERS) produce(p, s, warp % 4);
+    else hand_out_groups(p, s, pass);
   }
 }

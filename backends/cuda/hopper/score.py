@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ....contract.formats import Layout
-from ....contract.schedule import PlanLimits
+from ....contract.schedule import SCORE_RUN, PlanLimits
 from ....contract.tokens import Tokens
 from ....devices.target import Target
 from ....ops import Problem, ScoreCall, TopkCall, address
@@ -14,7 +14,7 @@ from ....tables import shape
 from ....tables.shape import Shape
 from ....tables.table import Launch
 from ...shared.vendor import unmet
-from ..common import support
+from ..common import maxima, support
 from ..common.relay import PassKernel
 from ..jit.driver import tensor_map
 from ..jit.program import Grid, Program
@@ -36,6 +36,7 @@ _PARAMS = Struct(
     i64 query_tokens;
     float* scores;
     i64 row_stride;
+    i64 scratch, long_row;
     """,
     TOKENS,
 )
@@ -61,6 +62,8 @@ def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout, dtype: torc
         arch,
         HEADS=heads,
         GROUP=group,
+        MAXIMA=maxima.are_possible(plan),
+        SCORE_RUN=SCORE_RUN,
         RELAYED=False,
         TMA=cache.page_size % _SUBTILE == 0 and cache.index_format != "fp8_preshuffled",
         HALF=dtype == torch.float16,
@@ -71,7 +74,9 @@ def _program(arch: str, heads: int, plan: PlanLimits, cache: Layout, dtype: torc
     )
 
 
-def prepare(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall) -> tuple[Grid, Callable[..., bytes]]:
+def prepare(
+    target: Target, launches: Callable[[Shape], Launch], call: ScoreCall, kept: maxima.Maxima = maxima.NONE
+) -> tuple[Grid, Callable[..., bytes]]:
     """What all passes share: the grid, and a packer of the parameters, which takes the addresses."""
     cache, queries, weights = call.cache, call.index_q, call.weights
     assert cache.index_pages is not None
@@ -91,6 +96,8 @@ def prepare(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall
         weight_type=_WEIGHT_TYPES[weights.dtype],
         cache_slots=cache.num_slots,
         query_tokens=call.num_tokens,
+        scratch=call.tokens.limits.schedule.scratch,
+        long_row=kept.long_row,
     )
 
     def pack(tokens: Tokens, index: int, *addresses: int) -> bytes:
@@ -100,8 +107,8 @@ def prepare(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall
     return Grid(kernel, target.units, 1), pack
 
 
-def new_scratch(tokens: Tokens) -> torch.Tensor:
-    return tokens.slots.new_empty(tokens.limits.schedule.scratch, dtype=torch.float32)
+def new_scratch(tokens: Tokens, kept: maxima.Maxima = maxima.NONE) -> torch.Tensor:
+    return tokens.slots.new_empty(tokens.limits.schedule.scratch + kept.floats, dtype=torch.float32)
 
 
 def run(target: Target, launches: Callable[[Shape], Launch], call: ScoreCall) -> Iterator[TopkCall]:

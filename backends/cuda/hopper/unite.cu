@@ -95,10 +95,14 @@ DEVICE void write_slots(const Params& p, const Shared& s, int token, int* slots,
 DEVICE void write_masks(const Shared& s, u32* masks, int listed) {
   for (int word = threadIdx.x; word < (listed + 63) / 64 * MASK_WORDS; word += THREADS) {
     const int first_key = word / MASK_WORDS * 64 + word % 4 * 2, first_row = word / 4 % 4 * 16;
+    const int upper = first_row / (64 / TOKENS), lower = (first_row + 8) / (64 / TOKENS);  // the lane's two members
     u32 bits = 0;
-    UNROLL for (int i = 0; i < 32; ++i) {
-      const int key = first_key + i / 4 * 8 + i % 2, member = (first_row + i / 2 % 2 * 8) / (64 / TOKENS);
-      bits |= (key < listed ? s.pickers[key] >> member & 1 : 0) << i;
+    UNROLL for (int column = 0; column < 8; ++column) {
+      const int key = first_key + 8 * column;  // and the next, whose byte is the pair's second
+      const u32 listed_bytes = key + 1 < listed ? 0xffff : key < listed ? 0xff : 0;
+      const u32 pair = *reinterpret_cast<const u16*>(s.pickers + key) & listed_bytes;
+      const u32 both = (pair >> upper & 0x101) + 4 * (pair >> lower & 0x101);
+      bits |= ((both | both >> 7) & 15) << 4 * column;
     }
     masks[word] = bits;
   }

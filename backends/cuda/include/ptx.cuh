@@ -180,6 +180,7 @@ template <bool ONCE> DEVICE u64 cache_policy() {
   return policy;
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 // Drops 128 aligned bytes from L2 unwritten. Their values are then undefined.
 DEVICE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 

@@ -94,6 +94,54 @@ def equal_scores(subject: Subject) -> None:
     checks.same_picks(check_select(scene, step, inputs), [list(range(scene.setup.topk))] * 3)
 
 
+def long_rows(subject: Subject, setup: Setup, step: Step) -> None:
+    """Of these a kernel may read only the runs of scores that look best. Keys score either one high value, or zero."""
+    scene = Scene(subject, replace(setup, latent=None), step)
+    inputs, facts, k = scene.stored(step), scene.facts(step), scene.setup.topk
+    inputs.index_weights.abs_()
+    positions = torch.arange(int(facts.visible.max()), device=subject.device)
+    slots, sees = facts.locate(subject.tensor([0]), positions), facts.sees(slice(None), positions)
+    high = scene.pool.index_bytes(slots[:1])
+    zero = scene.pool.encode_index(torch.zeros_like(inputs.index_k[:1]))
+    left = len(positions) - positions
+    for name, is_high in {
+        "none": positions < 0,
+        "the last": left <= k // 2,
+        "a few apart": (positions % 997 == 5) | (left <= 3),
+        "one in each run": positions % 17 == 0,
+        "one long stretch": positions >= len(positions) // 2 + 3,
+    }.items():
+        scene.pool.put_index_bytes(slots, torch.where(is_high[:, None], high, zero))
+        picks = scene.attn.select(scene.plan(step), scene.cache, inputs.index_q, inputs.index_weights)
+        ranked = (sees * (1 + is_high)).sort(dim=1, descending=True, stable=True).indices
+        checks.equal(f"the picks where the high keys are {name}", picks, ranked[:, :k].sort().values.int())
+
+
+for _name, _setup, _step in (
+    ("prefill", _SETUP, Step([41003], [140])),
+    ("64-heads", Setup(index_heads=64), Step([41003], [140])),
+    ("128-heads", Setup(index_heads=128), Step([41003], [140])),
+    ("plain", Setup(index="plain"), Step([41003], [140])),
+    ("in-passes", Setup(workspace_bytes=8 << 20), Step([41003], [140])),
+    ("real-k", Setup(topk=2048), Step([150001], [140])),
+):
+    GROUP.add(f"long-rows-{_name}", long_rows, _setup, _step, size=Size.LARGE)
+GROUP.add("long-rows-beside-short", selects, _SETUP, Step([41003, 300, -1, 38800], [9, 20, 1, 140]), size=Size.LARGE)
+
+
+@GROUP.case(size=Size.LARGE)
+def long_rows_mostly_outside_cache(subject: Subject) -> None:
+    """Fewer than k positions are left."""
+    step = Step([41003], [140])
+    scene = Scene(subject, _SETUP, step)
+    inputs = scene.stored(step)
+    scene.table[0, 1 : int(scene.facts(step).visible[0] - 1) // scene.page_size] = -1
+    plan = scene.plan(step)
+    scene.check_picks(step, inputs, scene.attn.select(plan, scene.cache, inputs.index_q, inputs.index_weights))
+    with checks.raises(CapacityError, "outside the cache"):
+        plan.check()
+
+
 @GROUP.case()
 def weights_and_ranges(subject: Subject) -> None:
     """Negative weights, heads of very different sizes, and scores far from 1 either way."""
