@@ -46,7 +46,7 @@ class Settings(NamedTuple):
 
     def fits(self, target: Target) -> bool:
         spans, candidates = 128 * self.threads * self.stages, 8 * (4096 + self.threads)
-        bins, samples = 16 * self.threads, 4 * max(self.cluster * self.threads, MAX_K)
+        bins, samples = 16 * self.threads, 4 * self.cluster * self.threads
         return self.blocks * (spans + candidates + bins + samples + 1024) <= target.shared_memory
 
 

@@ -196,8 +196,8 @@ DEVICE float2 sum_heads(const float (&dots)[MMA_COLUMNS / 2], const float (&weig
   return {sums[0], sums[1]};
 }
 
-// Each consumer's loop is one chain, and the tensor cores wait for it. A store between two MMAs costs 5%, as does
-// working out the shared memory's address again. So the stores come last, and that address is made opaque.
+// Each consumer's loop is one chain. Builds with a store between two MMAs, or that work out the shared memory's address
+// again, have taken 5% longer in a prefill. So the stores come last, and that address is made opaque.
 template <bool LONG_ROW>
 DEVICE void consume(const Params& p, Shared& given, const Group& group, int consumer, Ring<STAGES>& ring) {
   Shared& s = *shared_pointer<Shared>(warp_uniform(shared_address(&given)));
