@@ -96,6 +96,7 @@ DEVICE void hand_out_groups(const Params& p, Shared& s, int pass) {
   Ring<GROUPS_AHEAD> ring;
   auto publish = [&](const Group& group) {
     s.taken[ring.stage].wait(ring.phase - 1);
+    __syncwarp();  // or a late lane could miss that phase
     if (threadIdx.x % 32 == 0) {
       s.groups[ring.stage] = group;
       s.found[ring.stage].arrive();
