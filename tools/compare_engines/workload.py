@@ -48,7 +48,7 @@ def outputs(engine: Engine) -> dict[str, Odds]:
 def timings(sides: Mapping[str, Callable[..., Any]]) -> dict[str, dict[str, list[float]]]:
     """Milliseconds by side, row and round. A side runs the function that it is given on its engine.
 
-    The sides take each round in turn, since a host's speed drifts by more than they differ.
+    The sides take each first token in turn, since a host's speed drifts by more than they differ.
     """
     found: dict[str, dict[str, list[float]]] = {name: {} for name in sides}
     for shape in PREFILLS:
