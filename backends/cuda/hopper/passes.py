@@ -46,15 +46,15 @@ def select(target: Target, launches: Callable[[Shape], Launch], topk: Topk, call
     picking, k = topk.grid(packed), call.out.shape[1]
     kept = maxima.of(plan, k) if picking.kernel.constants["MAXIMA"] else maxima.NONE
     scoring, pack_score = score.prepare(target, launches, call, kept)
-    pack_topk = topk.packer(packed, True, kept)
+    pack_topk = topk.packer(packed, last_reader=True, kept=kept)
 
     def launch(tokens: Tokens, cache: Cache, queries: int, weights: int, out: int) -> None:
         scratch = score.new_scratch(tokens, kept)
-        score_params = pack_score(tokens, address(cache.index_pages), queries, weights, scratch.data_ptr())
         topk_params = pack_topk(tokens, scratch.data_ptr(), tokens.visible.data_ptr(), out)
         if plan.capacity <= k:  # every token picks all that it sees
             picking.kernel.launch(device, picking.blocks, TOPK.pack_pass(topk_params, -1), picking.cluster)
             return
+        score_params = pack_score(tokens, address(cache.index_pages), queries, weights, scratch.data_ptr())
         # A caller's graph costs the host nothing, and could be replayed beside the mailbox's stream.
         if not 1 < passes <= _MOST_PASSES or torch.cuda.is_current_stream_capturing():
             for index in range(passes):
