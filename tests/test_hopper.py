@@ -91,23 +91,24 @@ def attention_kernels():
 def test_every_variant_of_attention_compiles_without_spills():
     programs = attention_kernels().values()
     reached = {(program.name, bool(program.constants["FP8"])) for program in programs}
-    assert reached == set(itertools.product(("attend_few_heads", "attend_many_heads"), (False, True)))
+    many = {("attend_many_heads", False), ("attend_many_fp8", True)}
+    assert reached == {("attend_few_heads", False), ("attend_few_heads", True), *many}
     for program in programs:
         assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
-@pytest.mark.parametrize("latent_format", ["fp8", "plain"])
+@pytest.mark.parametrize(("latent_format", "kernel"), [("fp8", "attend_many_fp8"), ("plain", "attend_many_heads")])
 @pytest.mark.parametrize(("heads", "tokens"), [(8, 8), (16, 4), (32, 2)])
-def test_the_kernels_that_share_rows_compile_without_spills(latent_format, heads, tokens):
+def test_the_kernels_that_share_rows_compile_without_spills(latent_format, kernel, heads, tokens):
     config = dataclasses.replace(WORKLOADS["1"].config, heads=heads)
-    programs = launched(config, 1, 512, 512, latent_format=latent_format)
+    programs = launched(config, 1, 512, 8192, latent_format=latent_format)
     sharing = [program for program in programs if program.constants.get("TOKENS") == tokens]
-    assert [program.name for program in sharing] == ["unite", "attend_many_heads"]
+    assert [program.name for program in sharing] == ["unite", kernel]
     for program in sharing:
         assert not spills(program) and not re.search(REMARKS, report(program)), program.constants
 
 
-@pytest.mark.parametrize(("heads", "tokens"), [(8, [8]), (16, [4]), (24, [2, 1]), (128, [1])])
+@pytest.mark.parametrize(("heads", "tokens"), [(8, [8]), (16, [4]), (24, [2]), (33, [1]), (128, [1])])
 def test_a_prompt_is_widened_once_by_kernels_without_spills(heads, tokens):
     programs = launched(dataclasses.replace(WORKLOADS["1"].config, heads=heads), 1, 1024, 2048)
     many = [program.constants for program in programs if program.name == "attend_many_heads"]
@@ -129,7 +130,7 @@ def test_the_cases_that_a_sanitizer_runs_reach_every_variant_of_attention():
 @pytest.mark.parametrize(("requests", "new", "kernels"), [(24, 1, 1), (66, 1, 1), (1, 1024, 2)])
 def test_raw_rows_of_many_heads_compile_without_spills(requests, new, kernels):
     programs = launched(WORKLOADS["9"].config, requests, new, 2048, latent_format="fp8_raw")
-    attending = [program for program in programs if program.name in ("widen", "attend_many_heads")]
+    attending = [program for program in programs if program.name.startswith(("widen", "attend_many"))]
     assert len(attending) == kernels and attending[0].constants["RAW"]
     assert not any(map(spills, attending))
 

@@ -24,20 +24,36 @@ from portable_nsa.tables import shape
 
 
 @pytest.mark.parametrize(
-    ("case", "widens"),
+    ("case", "kernels"),
     [
-        ("prompts", True),
-        ("prompts-72-heads", True),
-        ("prompts-72-heads-free-scales", False),
+        ("prompts", {"widen", "unite", "attend_many_heads", "attend_few_heads"}),
+        ("prompts-24-heads", {"widen", "unite", "attend_many_heads", "attend_many_fp8"}),
+        ("prompts-72-heads", {"widen", "attend_many_heads"}),
+        ("prompts-72-heads-free-scales", {"attend_many_fp8"}),
+        ("fp8", {"unite", "attend_many_fp8", "attend_few_heads"}),
     ],
 )
-def test_conformance_has_prompts_on_both_sides_of_the_widened_copy(case, widens):
+def test_conformance_has_prompts_on_both_sides_of_the_widened_copy(case, kernels):
     with launches() as programs, contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
         execute(dataclasses.replace(CASES[f"attend/neighbours-{case}"], size=Size.SMALL), "cpu", "hopper")
-    assert {"attend_many_heads", *["widen"] * widens} == {each.name for each in programs} & {
-        "attend_many_heads",
-        "widen",
-    }
+    assert {each.name for each in programs} - {"store"} == kernels
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(9, 16), (24, 32), (40, 48), (64, 64), (72, 48), (96, 48), (128, 64)])
+def test_a_block_on_fp8_rows_takes_no_more_heads_than_it_needs(heads, queries):
+    fp8, plain = (provider.MANY_HEADS.kernel("sm_90", {"FP8": each}, heads) for each in (True, False))
+    assert (fp8.constants["QUERIES"], plain.constants["QUERIES"]) == (queries, 64)
+
+
+@pytest.mark.parametrize(("batch_invariant", "kernel"), [(False, "attend_many_fp8"), (True, "attend_few_heads")])
+def test_a_prefill_of_16_heads_leaves_batch_invariance_its_splits(batch_invariant, kernel):
+    config, table = WORKLOADS["5"].config, torch.zeros(1, 512, dtype=torch.int32)
+    with launches() as programs:
+        attn = nsa.SparseAttention(config, device="cpu", kernels=KERNELS, batch_invariant=batch_invariant)
+        q, picks = torch.empty(2048, 16, 576, dtype=torch.bfloat16), torch.zeros(2048, 2048, dtype=torch.int32)
+        plan = attn.plan(nsa.Batch.extend(table, [0], [2048]))
+        attn.attend(plan, nsa.Cache.allocate(config, 1, device="cpu"), q, picks)
+    assert programs[-1].name == kernel
 
 
 @pytest.mark.parametrize(("heads", "tokens", "splits"), [(64, 24, 5), (128, 32, 2), (128, 66, 1), (128, 4096, 1)])
@@ -59,11 +75,11 @@ def blocks_launched(config, requests, new):
     ("heads", "requests", "new", "expected"),
     [
         (8, 1, 2048, {"topk": 264, "unite": 256, "attend_many_heads": 132, "attend_few_heads": 264}),
-        (8, 512, 4, {"topk": 2048, "unite": 256, "attend_many_heads": 256, "attend_few_heads": 2048}),
-        (16, 1, 2048, {"attend_many_heads": 132, "attend_few_heads": 2048}),  # which has no registers for a loop
+        (8, 512, 4, {"topk": 2048, "unite": 256, "attend_many_fp8": 256, "attend_few_heads": 2048}),
+        (16, 1, 1024, {"attend_many_heads": 132, "attend_few_heads": 1024}),  # which has no registers for a loop
         (128, 1, 528, {"attend_many_heads": 132}),
         (128, 1, 529, {"attend_many_heads": 264}),  # no block has more than eight tasks
-        (128, 132, 4, {"attend_many_heads": 1056}),
+        (128, 132, 4, {"attend_many_fp8": 1056}),
     ],
 )
 def test_only_a_prompts_blocks_take_several_tasks(heads, requests, new, expected):

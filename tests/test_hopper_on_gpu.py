@@ -105,10 +105,31 @@ def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gain
     assert ((outs[1] - outs[0]).norm(dim=1) / outs[0].norm(dim=1)).max() < 0.01
 
 
+@pytest.mark.parametrize("tp", [8, 1])
+def test_a_windows_bits_do_not_depend_on_its_slots(hopper, tp):
+    config, generator = nsa.Config.preset("deepseek-v4", tp), torch.Generator(hopper).manual_seed(0)
+    q, latent = (
+        torch.randn(200, *shape, generator=generator, device=hopper).bfloat16()
+        for shape in ((config.heads, 512), (512,))
+    )
+    attn = nsa.SparseAttention(config, device=hopper, kernels={"attend": "hopper"}, batch_invariant=True)
+    sliding = nsa.SparseAttention(config.sliding, device=hopper, batch_invariant=True)
+    plan = attn.plan(nsa.Batch.extend(torch.zeros(1, 1, dtype=torch.int32, device=hopper), [0], [200], page_size=256))
+    rows, window = (nsa.Cache.allocate(each, 1, page_size=256, device=hopper) for each in (config, config.sliding))
+    picks, outs = torch.full((200, config.topk), -1, dtype=torch.int32, device=hopper), []
+    for first_slot in (0, 1):
+        slots = torch.arange(first_slot, first_slot + 200, dtype=torch.int32, device=hopper)
+        own = sliding.plan(nsa.Batch.extend(slots[None], [0], [200], page_size=1))
+        sliding.store(own, window, latent, None)
+        outs.append(attn.attend(plan, rows, q, picks, window=(own, window)))
+    assert outs[0].any() and torch.equal(*outs)
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper):
+@pytest.mark.parametrize("rows", ["plain", "fp8"])
+def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper, rows):
     sanitizer = "compute-sanitizer --tool synccheck --error-exitcode 1 --report-api-errors no --num-cuda-barriers 1024"
-    case = "-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-plain-72-heads"
+    case = f"-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-{rows}-72-heads"
     command = [*sanitizer.split(), "--kernel-name", "regex=^attend_many", sys.executable, *case.split()]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0 and "hopper: 1 passed" in run.stdout, run.stdout[:4000] + run.stderr[:4000]

@@ -38,10 +38,11 @@ PARAMS = Struct(
     TOKENS,
 )
 FEW_HEADS = Source(__package__, "attend_few_heads", (TOKENS, PARAMS))
-MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes 64 heads
+MANY_HEADS: Launch = {"many_heads": 1}  # asks for the architecture's own kernel, whose block takes up to 64 heads
 MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many heads is likely to win
 _INVARIANT_TEAMS = 8  # that share a token's picks under `batch_invariant`: more suit one user, and fewer a prefill
-_MOST_TURNS = 8  # tasks of a block. More gain little, and lose more where other kernels hold some multiprocessors
+# The tasks of a block, as in many_heads_tasks.cuh. More gain little, and lose where other kernels hold multiprocessors.
+_MOST_TURNS = 8
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -155,14 +156,15 @@ class Attend:
             _constants(shape.of_attend(config, cache, problem.dtype, 1), config.rope_dim, plan, cache),
         )
         if is_many:
-            yield many.kernel(arch, common, clustered=True)
+            yield many.kernel(arch, common, config.heads, clustered=True)
         tokens = unions.group_tokens(config.heads, cache.latent_format)
         if unions.is_large(plan.max_tokens, plan.max_requests, self._target.units) and (is_many or tokens > 1):
             yield from many.sharing(arch, common, tokens, widened=False)
             if widened.is_exact(cache, problem.dtype, problem.power_of_two_scales):
                 yield many.widen.variant(arch, **common)
                 yield from many.sharing(arch, common, tokens, widened=True)
-                yield from [many.kernel(arch, common, widened=True)] * is_many
+                if is_many and config.heads > widened.MOST_FP8_HEADS:
+                    yield many.kernel(arch, common, widened=True)
 
     def _choose(
         self,
@@ -202,12 +204,13 @@ class Attend:
         units, is_few = self._target.units, kernel.source is FEW_HEADS
         lists, sharing, widen = unions.Unions(), [], None
         if (many := self._many_heads) and cluster == 1 and not window:
-            arch, common, widens = self._target.arch, _constants(*given), widened.pays(call, units, not is_few)
+            alone = not is_few and heads > widened.MOST_FP8_HEADS
+            arch, common, widens = self._target.arch, _constants(*given), widened.pays(call, units, alone)
             lists = unions.plan(call, units, widens) or lists
             sharing = many.sharing(arch, common, lists.tokens, widens)
-            if widens and (sharing or not is_few):
+            if widens and (sharing or alone):
                 widen = many.widen.variant(arch, **common)
-                kernel = kernel if is_few else many.kernel(arch, common, widened=True)
+                kernel = many.kernel(arch, common, widened=True) if alone else kernel
         groups, words = -(-call.limit // lists.tokens), lists.words
         group_blocks, blocks = groups, rows * blocks
         if support.is_mostly_prompts(call.limit, call.tokens.limits):
@@ -244,7 +247,7 @@ class Attend:
                 params = pack(facts, address(copy), address(starts), address(scratch), *addresses)
             for program, size in zip(sharing, (groups, group_blocks), strict=False):
                 program.launch(device, size, params)
-            kernel.launch(device, blocks, own if is_few else params, cluster)
+            kernel.launch(device, blocks, params if kernel.constants["WIDENED"] else own, cluster)
 
         launch(call.tokens, cache, *map(address, (nope, rope, picks, call.sink, out, call.lse)))
         return None if window else Relaunch(launch)

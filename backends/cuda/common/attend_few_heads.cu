@@ -25,8 +25,6 @@ constexpr int WARPS = TEAMS * PARTS, BLOCK_HEADS = 8 * OCTETS, STRIPS = BLOCK_HE
 // Three teams of 16 heads need registers that the producers give up, and only a whole warpgroup can.
 constexpr bool BORROWS = OCTETS * TEAMS == 6;
 constexpr int THREADS = 32 * (WARPS + (BORROWS ? 4 : TEAMS));
-// Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
-constexpr int PITCH = SCALED ? ROW_BYTES : ROW_BYTES + 32;
 constexpr int BETWEEN_TASKS = 1 + TEAMS;  // a named barrier
 constexpr int SUM_PITCH = DIM + 4, INBOX = CLUSTERED ? STRIPS + MAX_CLUSTER - 2 : 1;
 
@@ -71,18 +69,6 @@ struct Split {
     return (WINDOW_PICKS + u32(p.width) + WHOLE - 1) / WHOLE * WHOLE;
   }
 };
-
-// The place in its tile for this lane's row. A copy that moves a row by half a 32-byte sector takes several times as
-// many requests to L2, and scaled rows start in mid-sector by turns, in the cache as in a tile. So odd positions take
-// the odd places, as far as those last. The slot itself is not asked, which keeps the bits free of where the pages lie.
-DEVICE int place_of(int position) {
-  const u32 lane = threadIdx.x % 32, odd = position & 1, odds = __ballot_sync(ALL_LANES, odd);
-  const u32 alike_below = (odd ? odds : ~odds) & ((1u << lane) - 1);  // lower lanes of the same parity
-  const u32 tile_start = lane & TILE;                                 // each half of the warp has a tile
-  const int before = __popc(alike_below >> tile_start);
-  // After the eighth, rows take the other parity's places, from the end.
-  return tile_start + (before < TILE / 2 ? 2 * before + odd : 2 * (TILE - 1 - before) + !odd);
-}
 
 // The producer. Each half of the warp finds the rows of one tile, so a turn serves two.
 DEVICE void produce(const Params& p, Shared& s, int token, int team_index, Ring<STAGES>& ring) {

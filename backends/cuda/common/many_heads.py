@@ -1,4 +1,4 @@
-"""Chooses among the variants of an architecture's kernel whose block takes 64 heads."""
+"""Chooses among the variants of an architecture's kernels whose block takes up to 64 heads."""
 
 import math
 from typing import NamedTuple
@@ -14,16 +14,26 @@ _START_TILES, _JOIN_TILES = 2.5, 2.0  # what a block's start and a cluster's joi
 
 
 class ManyHeads(NamedTuple):
-    """That kernel, and those that list and widen rows for it. `common` is the constants of the cache and the plan."""
+    """Those for 16-bit and fp8 rows, and those that list and widen rows. `common` is a cache's and plan's constants."""
 
     attend: Source
+    attend_fp8: Source
     unite: Source
     widen: Source
 
     def kernel(
-        self, arch: str, common: dict[str, int], *, tokens: int = 1, clustered: bool = False, widened: bool = False
+        self,
+        arch: str,
+        common: dict[str, int],
+        heads: int = _HEADS,
+        *,
+        tokens: int = 1,
+        clustered: bool = False,
+        widened: bool = False,
     ) -> Program:
-        return self.attend.variant(arch, TOKENS=tokens, CLUSTERED=clustered, **_rows(common, widened))
+        rows = _rows(common, widened)
+        source, queries = (self.attend_fp8, _fp8_queries(heads)) if rows["FP8"] else (self.attend, _HEADS)
+        return source.variant(arch, TOKENS=tokens, QUERIES=queries, CLUSTERED=clustered, **rows)
 
     def sharing(self, arch: str, common: dict[str, int], tokens: int, widened: bool) -> list[Program]:
         """The kernels, if any, that first serve those groups of `tokens` neighbours whose picks overlap enough."""
@@ -35,7 +45,8 @@ class ManyHeads(NamedTuple):
 
     def grid(self, target: Target, common: dict[str, int], shape: Shape, picks: int, device: int | None) -> Grid:
         """That of one token, with the size of cluster that ends first."""
-        head_blocks, clustered = -(-shape.heads // _HEADS), self.kernel(target.arch, common, clustered=True)
+        clustered = self.kernel(target.arch, common, shape.heads, clustered=True)
+        head_blocks = -(-shape.heads // _HEADS)
         tasks = shape.tokens * head_blocks
 
         def tiles_in_turn(size: int) -> float:
@@ -44,7 +55,12 @@ class ManyHeads(NamedTuple):
             return -(-tasks // at_once) * own if at_once else math.inf
 
         size = min(range(1, _MOST_SPLITS + 1), key=tiles_in_turn) if tasks < _SPLIT_WAVES * target.units else 1
-        return Grid(clustered if size > 1 else self.kernel(target.arch, common), head_blocks * size, size)
+        return Grid(clustered if size > 1 else self.kernel(target.arch, common, shape.heads), head_blocks * size, size)
+
+
+def _fp8_queries(heads: int) -> int:
+    """On fp8 rows the heads are an MMA's columns, so a block can take fewer than 64, in steps of 16."""
+    return -(-heads // (16 * -(-heads // _HEADS))) * 16
 
 
 def _rows(common: dict[str, int], widened: bool) -> dict[str, int]:

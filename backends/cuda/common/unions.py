@@ -8,9 +8,9 @@ SPAN, MOST_ROWS = 16384, 12288  # past that context, neighbours' picks overlap t
 _TILE = 64
 _LEAST_TOKENS = 3  # for each multiprocessor; fewer are quicker one by one
 # By the latent format and a group's tokens: the listed rows that take an H100 as long as one token's pick takes alone.
-_WORTH = {"fp8": {8: 0.35, 4: 0.56, 2: 1.0}, "plain": {8: 0.85, 4: 1.0, 2: 1.0}}
+_WORTH = {"fp8": {8: 0.44, 4: 0.68, 2: 1.0}, "plain": {8: 0.85, 4: 1.0, 2: 1.0}}
 _WORTH["fp8_raw"] = _WORTH["fp8"]
-_WIDENED_GAIN = 1.25  # listed rows of a widened copy are that much quicker
+_WIDENED_GAIN = 1.2  # listed rows of a widened copy are that much quicker
 
 
 class Unions(NamedTuple):
@@ -25,7 +25,7 @@ class Unions(NamedTuple):
 
 
 def group_tokens(heads: int, latent_format: str | None) -> int:
-    """Those that fill the 64 rows of an MMA, or 1 where tokens share no rows."""
+    """Those whose heads fill a block's 64, or 1 where tokens share no rows."""
     return 64 // max(8, 1 << (heads - 1).bit_length()) if heads <= 32 and latent_format in _WORTH else 1
 
 

@@ -27,6 +27,7 @@ PARAMS = Struct(
 _ROWS_ALONE, _ROWS_SHARED = 96, 4
 _LEAST_HEADS = 48  # of all tokens, for each multiprocessor; with fewer, the launch costs what it saves
 _PROMPT_TOKENS = 32  # of a request, on average
+MOST_FP8_HEADS = 32  # with which a token that shares no rows is quicker on the fp8 ones
 _ROW_BYTES = 1152
 _BLOCKS = 8  # for each multiprocessor
 

@@ -19,6 +19,7 @@ from . import passes, score, wgmma
 
 MANY_HEADS = ManyHeads(
     Source(__package__, "attend_many_heads", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()}),
+    Source(__package__, "attend_many_fp8", (TOKENS, attend.PARAMS), {"wgmma.cuh": wgmma.header()}),
     Source(__package__, "unite", (TOKENS, attend.PARAMS)),
     Source(__package__, "widen", (TOKENS, widened.PARAMS)),
 )

@@ -1,11 +1,11 @@
-// Lists the rows that a group of TOKENS neighbours pick, each row once, so that attend_many_heads.cu can read them once.
+// Lists the rows that a group of TOKENS neighbours pick, each row once, so that attention can read them once.
 //
 // A block takes a group, and in it each run of one request's tokens in turn. It marks each token's picks with the
 // token's bit, in a byte for each position, and then lists the marked positions' slots. If the list is too long to be
 // worth it, or a token picks a position twice, the group is declined and its tokens are attended to one by one.
 // unions.cuh has the output's layout. There are no roles; block-wide barriers part the phases. Generated constants:
 //   TOKENS  of a group    SPAN  the most positions that a token may see    MOST_ROWS  of a list
-//   WIDENED  whether the list is of rows in widen.cu's copy
+//   WIDENED  whether the list is of rows in widen.cu's copy    FP8  whether the listed rows are fp8
 #include "unions.cuh"
 
 constexpr int THREADS = 512, EACH = 4;  // picks of one token that a thread holds at once
@@ -82,14 +82,19 @@ DEVICE int list(Shared& s, int span, int listed, int& marked) {
   return listed;
 }
 
-DEVICE void write_slots(const Params& p, const Shared& s, int token, int* slots, int first, int stop) {
+DEVICE void write_entries(const Params& p, const Shared& s, int token, int* entries, int first, int stop) {
   const Entry* table = table_row(p.tokens, token);
   UNROLL_BY(4) for (int at = first + threadIdx.x; at < stop; at += THREADS) {
     const u32 position = s.positions[at];
     const Entry entry = table[position / TABLE_PAGE];
     const int slot = WIDENED ? p.starts[token] + position : u32(entry) * TABLE_PAGE + position % TABLE_PAGE;
-    slots[at] = in_cache(p.tokens, table, entry, p.cache_slots) ? slot : -1;
+    entries[at] = in_cache(p.tokens, table, entry, p.cache_slots) ? 2 * slot + int(position % 2) : -1;
   }
+}
+
+DEVICE void write_pickers(const Shared& s, u32* masks, int listed) {
+  for (int word = threadIdx.x; 4 * word < listed; word += THREADS)
+    masks[word] = reinterpret_cast<const u32*>(s.pickers)[word];
 }
 
 DEVICE void write_masks(const Shared& s, u32* masks, int listed) {
@@ -141,9 +146,10 @@ DEVICE Group list_group(const Params& p, Shared& s, int first_token, const Union
     const int first = listed;
     listed = list(s, span, listed, unlisted);
     if (listed > most) return {DECLINED};
-    write_slots(p, s, first_token + __ffs(members) - 1, out.slots, first, listed);
+    write_entries(p, s, first_token + __ffs(members) - 1, out.entries, first, listed);
   }
-  write_masks(s, out.masks, listed);
+  if (FP8) write_pickers(s, out.masks, listed);
+  else write_masks(s, out.masks, listed);
   return {scan(s.totals[0], unlisted).y ? DECLINED : listed, alone};
 }
 

@@ -12,7 +12,9 @@ def header() -> str:
     """
     kinds = "e4m3", "f16", "bf16"
     wrappers = [_wrapper(kind, columns, registers=False) for kind in kinds for columns in range(16, 129, 16)]
-    wrappers.append(_wrapper("bf16", 64, registers=True))
+    for columns in range(16, 65, 16):
+        wrappers += [_wrapper(kind, columns, registers=True) for kind in ("f16", "bf16")]
+        wrappers.append(_wrapper("f16", columns, registers=True, n_major=True))
     for kind in ("f16", "bf16"):
         wrappers += [_wrapper(kind, 256, registers=registers, n_major=True) for registers in (True, False)]
     return "#pragma once\n" + "".join(wrappers)

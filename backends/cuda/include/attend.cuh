@@ -1,4 +1,4 @@
-// What the two attention kernels share: the cache's rows, and the way from a pick to its row. Generated constants:
+// What the attention kernels share: the cache's rows, and the way from a pick to its row. Generated constants:
 //   FP8   whether latent values are fp8, not bf16    RAW   whether the rotary ones are too, and there are no scales
 //   ROPE  rotary values in a row, 64 or 0            PAGE  slots in a cache page
 //   HALF  whether queries, outputs and plain rows are fp16, not bf16
@@ -15,6 +15,8 @@ constexpr bool F16_VALUES = FP8 || HALF;  // the type in which latent values and
 constexpr bool SPLIT_ROPE = SCALED && HALF && ROPE;
 constexpr int SCALES_AT = DIM, ROPE_AT = SCALED ? DIM + 16 : RAW ? DIM : 2 * DIM;
 constexpr int ROPE_BYTES = RAW ? 1 : 2, ROW_BYTES = ROPE_AT + ROPE_BYTES * ROPE;
+// Rows lie an odd count of chunks apart, which avoids bank conflicts, unless that would misalign whole sectors.
+constexpr int PITCH = SCALED ? ROW_BYTES : ROW_BYTES + 32;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 // Softmax weights are exp2(logit - base). The base moves only when a weight would pass 2^HEADROOM, and then so that
@@ -33,7 +35,8 @@ DEVICE const u8* row_of_slot(const Params& p, u32 slot) {
 
 constexpr int WINDOW_PICKS = (WINDOW + 63) / 64 * 64;  // whole tiles
 
-// Stands among the picks for a window's `index`-th row: -2 less its slot, or -1 if it is ignored.
+// Stands among the picks for a window's `index`-th row: -1 if it is ignored, or else -2 less twice its slot and
+// its position's parity, which is what `place_of` asks.
 DEVICE int window_pick(const Params& p, int token, int index) {
   const Tokens& own = p.window_tokens;
   const int visible = u32(own.slots[token]) < u32(p.window_slots) ? own.visible[token] : 0;
@@ -42,7 +45,7 @@ DEVICE int window_pick(const Params& p, int token, int index) {
   const Entry entry = table_row(own, token)[u32(position) / WINDOW_TABLE_PAGE];
   const bool inside = entry >= 0 && entry < int(p.window_slots) / WINDOW_TABLE_PAGE;
   if (!inside) raise_slot_fault(own, own.rows[token]);
-  return inside ? -2 - (int(entry) * WINDOW_TABLE_PAGE + position % WINDOW_TABLE_PAGE) : -1;
+  return inside ? -2 - 2 * (int(entry) * WINDOW_TABLE_PAGE + position % WINDOW_TABLE_PAGE) - (position & 1) : -1;
 }
 
 // A token that finishes no group stores no compressed row, so nothing else would find its slot outside that cache.
@@ -62,7 +65,7 @@ struct Picks {
   const int* picks;
   const Entry* table = nullptr;
   Mask mask;
-  int token, width = 0, start = 0, skipped = 0;
+  int token, width = 0, start = 0;
 
   DEVICE Picks(const Params& p, int token) : p(p), picks(p.picks + token * p.picks_stride - WINDOW_PICKS), token(token) {
     if (token >= p.limit) return;
@@ -72,17 +75,10 @@ struct Picks {
     if (WIDENED) start = p.starts[token];
   }
 
-  // Leaves the picks from `first` up to `stop`.
-  DEVICE void narrow(int first, int stop) {
-    picks += first;
-    width = min(width, stop) - first;
-    skipped = first;
-  }
-
   DEVICE int read(int index) const {
     if (index >= width) return -1;
     if (!WINDOW) return picks[index];
-    return skipped + index < WINDOW_PICKS ? window_pick(p, token, skipped + index) : max(picks[index], -1);
+    return index < WINDOW_PICKS ? window_pick(p, token, index) : max(picks[index], -1);
   }
 
   DEVICE Found look_up(int position) const {
@@ -92,7 +88,7 @@ struct Picks {
 
   DEVICE const u8* row(Found found) const {
     if (WINDOW && found.position < -1) {
-      const u32 slot = -2 - found.position;
+      const u32 slot = u32(-2 - found.position) / 2;
       const i64 at = slot / WINDOW_PAGE * p.window_page_stride + slot % WINDOW_PAGE * p.window_row_stride;
       return reinterpret_cast<const u8*>(p.window_latent + at);
     }
@@ -101,6 +97,19 @@ struct Picks {
     return row_of_slot(p, u32(found.entry) * TABLE_PAGE + u32(found.position) % TABLE_PAGE);
   }
 };
+
+// The place in its tile for this lane's row. A copy that moves a row by half a 32-byte sector takes several times as
+// many requests to L2, and scaled rows start in mid-sector by turns, in the cache as in a tile. So odd positions take
+// the odd places, as far as those last. The slot itself is not asked, which keeps the bits free of where the pages lie.
+DEVICE int place_of(int position) {
+  constexpr int TILE = 16;
+  const u32 lane = threadIdx.x % 32, odd = position & 1, odds = __ballot_sync(ALL_LANES, odd);
+  const u32 alike_below = (odd ? odds : ~odds) & ((1u << lane) - 1);  // lower lanes of the same parity
+  const u32 tile_start = lane & TILE;                                 // each half of the warp has a tile
+  const int before = __popc(alike_below >> tile_start);
+  // After the eighth, rows take the other parity's places, from the end.
+  return tile_start + (before < TILE / 2 ? 2 * before + odd : 2 * (TILE - 1 - before) + !odd);
+}
 
 // fp8 rows are widened to fp16, so bf16 queries must be too. A power of two for each head makes that exact: it puts
 // the head's largest magnitude just under 2^15.

@@ -84,6 +84,16 @@ DEVICE void named_sync_across_branches(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// named_sync, which also says whether any thread's `own` is true.
+DEVICE bool named_any(int id, int threads, bool own) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(int(own))
+               : "memory");
+  return __any_sync(ALL_LANES, any);  // or the compiler would take a branch on it to be divergent
+}
+
 // True in one lane of the warp. Knowing that, the compiler issues a TMA copy without a loop over the lanes.
 DEVICE bool elect_one() {
   int chosen;
@@ -93,6 +103,12 @@ DEVICE bool elect_one() {
 
 // A value that the compiler may treat as equal in every lane.
 DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// A warp_uniform value, which this also moves out of the thread's own registers.
+DEVICE u32 in_uniform_register(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
+
+// The assembler moves no instruction across this signal to a performance counter.
+DEVICE void scheduling_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
 
 // The same value, which the compiler must now keep in a register.
 DEVICE u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value, threadIdx.x); }
@@ -137,6 +153,15 @@ struct Mbarrier {
         :
         : "r"(shared_address(this)), "r"(phase & 1)
         : "memory");
+  }
+  // Whether `wait` would return at once. Asked early, it hides that wait's latency.
+  DEVICE bool test(int phase) {
+    int done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(phase & 1)
+                 : "memory");
+    return done;
   }
   // Waits for the barrier's `phase`-th completion, counted from 0. Phase -1 has always completed.
   DEVICE void wait(int phase) {
@@ -186,6 +211,10 @@ DEVICE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0
 
 DEVICE void cp_async16(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+// Zeros take no read.
+DEVICE void cp_async16_or_zeros(u32 to, const void* from, bool zeros) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zeros ? 0 : 16) : "memory");
 }
 DEVICE void cp_async4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
@@ -277,11 +306,12 @@ DEVICE float log2_fast(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-// Unlike fmaxf, it keeps NaN.
-DEVICE float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+// Unlike fmaxf, these keep NaN.
+DEVICE float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }
+DEVICE float relu(float x) { return max_or_nan(x, 0); }
 // Exact for a power of two.
 DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -312,6 +342,14 @@ DEVICE u32 pack_f16(float low, float high) {
 }
 DEVICE u32 multiply_f16(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 max_f16(u32 a, u32 b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 // Four e4m3 values as two f16 pairs. This is exact.

@@ -17,13 +17,14 @@ DEVICE Group* groups(const Params& p) { return reinterpret_cast<Group*>(p.unions
 template <int SIZE> DEVICE int group_count(const Params& p) { return (int(p.limit) + SIZE - 1) / SIZE; }
 
 struct Union {
-  int* slots;  // -1 for a row outside the cache
-  // Word 4 w + q of a tile is for lane q of each quad in the consumer's warp w. Its bit i is for that lane's logit i.
+  int* entries;  // twice a row's slot, plus its position's parity, or -1 for a row outside the cache
+  // For fp8 rows, a byte for each, with a bit for each token that picks it. For 16-bit ones, word 4 w + q of a tile is
+  // for lane q of each quad in the consumer's warp w, and its bit i for that lane's logit i.
   u32* masks;
 
   DEVICE Union(const Params& p, int group, int count) {
-    slots = reinterpret_cast<int*>(groups(p) + count) + group * (p.union_rows + p.union_rows / 64 * MASK_WORDS);
-    masks = reinterpret_cast<u32*>(slots + p.union_rows);
+    entries = reinterpret_cast<int*>(groups(p) + count) + group * (p.union_rows + p.union_rows / 64 * MASK_WORDS);
+    masks = reinterpret_cast<u32*>(entries + p.union_rows);
   }
 };
 

@@ -85,6 +85,8 @@ for _format in ("fp8", "plain"):
     GROUP.add(f"invariant-{_format}-72-heads", attends, _setup, Step([573, -1, 70], 1), True, True)
 _setup = Setup(heads=64, batch_invariant=True, free_scales=True, values="peaked")
 GROUP.add("invariant-peaked-free-scales", attends, _setup, Step([573], 1))
+for _values in ("wide", "huge", "tiny"):
+    GROUP.add(f"invariant-{_values}", attends, Setup(heads=64, batch_invariant=True, values=_values), Step([573], 1))
 # A batch too small to fill a GPU, whose picks a kernel may split. Some tokens have too few for every split.
 for _name, _setup in {
     "fp8": Setup(values="peaked"),
@@ -114,7 +116,8 @@ def _with_spare_rows(subject: Subject, setup: Setup, rows: int) -> None:
 for _format, _heads, _rows in itertools.product(("fp8", "plain"), (8, 16), (70, 140)):
     _setup = replace(_SETUP, latent=_format, heads=_heads)
     GROUP.add(f"{_rows}-rows-{_format}-{_heads}-heads", _with_spare_rows, _setup, _rows)
-GROUP.add("1060-rows-fp8-8-heads", _with_spare_rows, _SETUP, 1060)
+for _heads, _rows in ((8, 1060), (16, 1060), (32, 24), (32, 140), (64, 24), (64, 140)):
+    GROUP.add(f"{_rows}-rows-fp8-{_heads}-heads", _with_spare_rows, replace(_SETUP, heads=_heads), _rows)
 
 
 def _check_with_any_lse(scene: Scene, step: Step, q: Tensor, picks: Tensor) -> None:
@@ -149,6 +152,7 @@ def _ignores(subject: Subject, setup: Setup, step: Step) -> None:
 
 GROUP.add("ignored-picks", _ignores, _SETUP, Step([573, 20], 3))
 GROUP.add("ignored-picks-64-heads", _ignores, Setup(index=None, heads=64), Step([573, 20], 3))
+GROUP.add("ignored-picks-invariant", _ignores, Setup(index=None, heads=64, batch_invariant=True), Step([573, 20], 3))
 GROUP.add("ignored-picks-plain", _ignores, Setup(index=None, latent="plain"), Step([573, 20], 3))
 GROUP.add("ignored-picks-tree", _ignores, _SETUP, STEPS["tree"])
 GROUP.add("ignored-picks-tree-of-64", _ignores, _SETUP, Step([9], 64, parents=[WIDEST_TREE]), size=Size.MEDIUM)
@@ -157,11 +161,10 @@ GROUP.add("ignored-picks-tree-of-64", _ignores, _SETUP, Step([9], 64, parents=[W
 GROUP.cases += PICKS.cases + NEIGHBOURS.cases
 
 
-@GROUP.case()
-def extreme_logits(subject: Subject) -> None:
+def _extreme_logits(subject: Subject, setup: Setup) -> None:
     """All far below zero, all far above, all equal, and a maximum that rises to the last pick."""
     step = Step([255], 4)
-    scene = Scene(subject, _SETUP, step)
+    scene = Scene(subject, setup, step)
     q, positions = scene.stored(step).q, torch.arange(scene.setup.topk, device=subject.device)
     slots = scene.facts(step).locate(subject.tensor([0]), positions)
     rows = scene.pool.decode_latent(scene.pool.latent_bytes(slots))
@@ -170,6 +173,27 @@ def extreme_logits(subject: Subject) -> None:
     q[..., -2:] = 0
     q[0, :, -2], q[1, :, -2], q[2], q[3, :, -1] = -64, 64, 0, 16
     _check_with_any_lse(scene, step, q, positions.int().repeat(4, 1))
+
+
+def _empty_parts(subject: Subject, setup: Setup) -> None:
+    """Parts of rows that are zero with a scale next to nothing, and queries with only latent or only rotary values."""
+    step = Step([255], 3)
+    scene = Scene(subject, setup, step)
+    q, positions = scene.stored(step).q, torch.arange(setup.topk, device=subject.device)
+    slots = scene.facts(step).locate(subject.tensor([0]), positions)
+    rows = scene.pool.latent_bytes(slots)
+    empty = (positions[:, None] >> torch.arange(4, device=subject.device) & 1).bool()
+    rows[:, :512].masked_fill_(empty.repeat_interleave(128, dim=1), 0)
+    rows.view(torch.float32)[:, 128:132].masked_fill_(empty, 2.0**-120)
+    scene.pool.put_latent_bytes(slots, rows)
+    q[0, :, :512], q[1, :, 512:] = 0, 0
+    _check_with_any_lse(scene, step, q, positions.int().repeat(3, 1))
+
+
+_MANY_HEADS = replace(_SETUP, heads=64, batch_invariant=True)
+GROUP.add("extreme-logits", _extreme_logits, _SETUP)
+GROUP.add("extreme-logits-invariant", _extreme_logits, _MANY_HEADS)
+GROUP.add("empty-parts-invariant", _empty_parts, replace(_MANY_HEADS, free_scales=True), refits=False)
 
 
 def _large_logits_on_free_scales(subject: Subject, setup: Setup) -> None:
