@@ -33,23 +33,19 @@ DEVICE void await_half(Shared& s, int tile, int half) {
   fence_async_proxy();  // in the producer it would wait for the loads in flight
 }
 
-// Starts the MMAs of the queries and the keys over some panels. Index i is of head i / 2 % 2.
-DEVICE void multiply_panels(Shared& s, int tile, int first, int stop, float (&dots)[32], bool add) {
-  const u64 queries = wgmma_descriptor(shared_address(s.queries));
-  const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2]));
-  UNROLL for (int k = 4 * first; k < 4 * stop; ++k) {
-    const int offset = k / 4 * PANEL_BYTES + k % 4 * 32;
-    const u64 a = wgmma_advance(queries, offset), b = wgmma_advance(keys, offset);
-    if (HALF) wgmma_f16(dots, a, b, add || k > 4 * first);
-    else wgmma_bf16(dots, a, b, add || k > 4 * first);
-  }
-}
-
+// Index i of the products is of head i / 2 % 2.
 DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32]) {
   UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
     await_half(s, tile, half);
     wgmma_fence();
-    multiply_panels(s, tile, 4 * half, half == LEFT ? 4 : PANELS, dots, half == RIGHT);
+    const u64 queries = wgmma_descriptor(shared_address(s.queries));
+    const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2]));
+    UNROLL for (int k = 16 * half; k < (half == LEFT ? 16 : 4 * PANELS); ++k) {
+      const int offset = k / 4 * PANEL_BYTES + k % 4 * 32;
+      const u64 a = wgmma_advance(queries, offset), b = wgmma_advance(keys, offset);
+      if (HALF) wgmma_f16(dots, a, b, k > 0);
+      else wgmma_bf16(dots, a, b, k > 0);
+    }
     wgmma_commit();
   }
   wgmma_wait<0>();

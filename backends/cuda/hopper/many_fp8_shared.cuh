@@ -1,6 +1,7 @@
 // The shared memory of attend_many_fp8.cu, and how its warpgroups address it.
 #pragma once
-#include "many_heads_splits.cuh"
+#include "many_heads_inputs.cuh"
+#include "many_heads_results.cuh"
 
 constexpr int STAGES = 3, STAGE_BYTES = TILE * PITCH, SUMMER_THREADS = 256;
 constexpr int FP8_PANELS = SCALED ? DIM / 64 : PANELS;  // of the queries, whose keys are fp8

@@ -3,7 +3,8 @@
 // Queries and rows lie in `swizzled` panels of 64 x 64 values: eight of latent values, then one of rotary ones. A
 // tile's weights take the place of its rotary values.
 #pragma once
-#include "many_heads_splits.cuh"
+#include "many_heads_inputs.cuh"
+#include "many_heads_results.cuh"
 
 static_assert(QUERIES == 64, "they are an MMA's rows");
 

@@ -1,7 +1,22 @@
-// Split-K in the kernels for many heads. In a small batch, a cluster's blocks each take a share of a task's tiles, and
-// join their sums through DSMEM.
+// How the kernels for many heads finish a task: alone, or in a small batch by joining a cluster's sums through DSMEM.
 #pragma once
 #include "many_heads_tasks.cuh"
+
+// Writes a query's lse, and returns its normaliser.
+DEVICE float finish_softmax(const Params& p, Task task, int query, float base, float total) {
+  if (!task.has(p, query)) return 0;
+  const float factor = normaliser(p, task.head_at(query), base, total);
+  write_lse(p, task.token_at(query), task.head_at(query), base, total);
+  return factor;
+}
+
+// A weight of 0 does not cancel a NaN in a neighbour's row, so the tokens are then taken alone.
+template <int N> DEVICE void decline_unless_finite(const Params& p, Task task, const float (&sums)[N]) {
+  if (TOKENS == 1) return;
+  float probe = 0;
+  UNROLL for (float sum : sums) probe = fmaf(sum, 0, probe);
+  if (probe != 0) groups(p)[task.token / TOKENS].served = 0;
+}
 
 using SplitSums = float[QUERIES][DIM + 8];  // the padding avoids bank conflicts
 using SplitSoftmax = float2[QUERIES];       // each head's base and total
