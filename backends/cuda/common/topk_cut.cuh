@@ -23,7 +23,7 @@ template <class Each> DEVICE Range narrow(Block& block, Each each, Range range) 
     each([&](const Items& items) {  // bins count down from the best sort key
       UNROLL for (int i = 0; i < ITEMS; ++i) {
         const u32 depth = range.high - items.sort_keys[i];
-        count_if(depth <= extent, s.bins + (depth >> shift));
+        atomicAdd(s.bins + (depth <= extent ? depth >> shift : BINS), 1);  // under a condition it would be a branch
       }
     });
     __syncthreads();

@@ -15,7 +15,7 @@ struct Shared {
     u32 short_row[CAPACITY];     // sort keys
     int picks[CAPACITY];
   };
-  __align__(16) int bins[BINS];  // zero between histograms
+  __align__(16) int bins[BINS + 1];  // zero between histograms, but for the last, which is never read
   u32 of_warps[2][WARPS];
   int4 cut_bin;  // its number, the items above it, and those in it
   int counts[2][CLUSTER];

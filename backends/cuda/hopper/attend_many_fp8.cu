@@ -3,13 +3,13 @@
 // A task is one token's QUERIES heads, and its picks in tiles of 64. Rows stay fp8 in shared memory, whose bandwidth a
 // widened copy would use up. So keys and values are the MMAs' rows, widened to fp16 in registers, and heads their columns.
 // A block's four warpgroups are specialised. The producer fills a ring of three stages. The scorer multiplies a tile's
-// keys by the queries and takes the softmax. Two summers each add up 256 of its values.
+// keys by the queries. Two summers share its softmax, 8 heads to a warp, and then each add up 256 of its values.
 //
-//   producer --TMA, full--> scorer --weights_ready--> summers       scorer --softmax_full--> summers --> output
-//       ^----------------------^-------empty-------------'             ^------softmax_empty-----'
+//   producer --TMA, full--> scorer --logits_full--> summers --> output
+//       ^                     ^------logits_empty-----|    (weights: named barrier BOTH_SUMMERS)
+//       '----------------------------empty------------'
 //
-// The scorer hands a tile over only near the end of the next one's products, so that the summers have the tensor cores
-// during its softmax. many_heads_tasks.cuh has the tasks, which are those of attend_many_heads.cu, and the constants.
+// many_heads_tasks.cuh has the tasks, which are those of attend_many_heads.cu, and the constants.
 #include "many_fp8_producer.cuh"
 #include "many_fp8_scorer.cuh"
 #include "many_fp8_summers.cuh"
@@ -19,18 +19,17 @@ DYNAMIC_SHARED(Shared);
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_fp8(const __grid_constant__ Params p) {
   Shared& s = dynamic_shared<Shared>();
   if (threadIdx.x < STAGES) s.full[threadIdx.x].init(128), s.empty[threadIdx.x].init(SUMMER_THREADS);
-  if (threadIdx.x < 2) s.weights_ready[threadIdx.x].init(128);
-  if (threadIdx.x == 0) s.softmax_full.init(128), s.softmax_empty.init(SUMMER_THREADS), s.counted.init(SUMMER_THREADS);
+  if (threadIdx.x == 0) s.logits_full.init(128), s.logits_empty.init(SUMMER_THREADS);
+  if (threadIdx.x == 1) s.counted.init(SUMMER_THREADS), s.task_summed.init(SUMMER_THREADS);
   Mbarrier::publish();
   const Turns turns = start_block(p, s.counts);
   if (!turns.left) return;
   auto own_turns = [&] { return Turns{in_uniform_register(turns.left)}; };  // or all roles would spill the one copy
   const int role = warp_uniform(threadIdx.x / 128);
   if (role < 2) {
-    raise_registers<168>();
+    raise_registers<176>();
     sum_tasks(p, s, own_turns());
   } else if (role == 2) {
-    raise_registers<144>();
     score_tasks(p, s, own_turns());
   } else {
     lower_registers<32>();

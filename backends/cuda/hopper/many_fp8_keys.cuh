@@ -4,17 +4,16 @@
 #include "wgmma.cuh"
 
 using Logits = float[2 * OWN];
-using FirstCodes = u32[2][4];  // of a tile's keys, for four MMAs
 
 // This thread's offsets, which the compiler would rather work out again for each tile. Its keys are `key` and 8 on.
 struct Offsets {
-  u32 key, codes, weights, ratio, quad_lane;
+  u32 key, codes, logits, ratio, quad_lane;
 
   DEVICE Offsets() {
     const u32 thread = fresh_thread() % 128, lane = thread % 32, row = thread / 32 * 16 + lane % 16;
     key = opaque(thread / 32 * 16 + lane / 4);
     codes = opaque(row * PITCH + lane / 16 * 16);  // for ldmatrix
-    weights = opaque(swizzled(row, lane / 16));    // for stmatrix
+    logits = opaque(16 * thread);
     ratio = opaque(2 * (lane % 4 * TILE + thread / 32 * 16 + lane / 8 * 4 + lane / 4 % 2));  // of part lane % 4
     quad_lane = opaque(lane % 4);
   }
@@ -40,24 +39,21 @@ struct Key {
   }
 };
 
-DEVICE void read_first_codes(const Shared& s, const Offsets& own, int stage, FirstCodes& codes) {
-  UNROLL for (int i = 0; i < 2; ++i) ldmatrix(codes[i], shared_address(s.stages[stage]) + own.codes + 32 * i);
-}
-
-// Leaves the products in `even`, and the ratios in shared memory. An MMA takes 16 values, and they go two at a time.
+// Leaves the products in `even`, and the keys' ratios and factors in shared memory. An MMA takes 16 values, and they go
+// two at a time.
 //
 // The parts are added to two sums by turns, and each sum moves on to its next part's scale while the other's MMAs run.
 // Only work that is shorter than an MMA hides behind it, so all else is spread evenly too, each load a turn early.
-template <class NearEnd>
-DEVICE void multiply_keys(Shared& s, const Offsets& own, int stage, const FirstCodes& first_codes, Key (&keys)[2],
-                          Logits& even, NearEnd near_end) {
+DEVICE void multiply_keys(Shared& s, const Offsets& own, int stage, Logits& even) {
   constexpr int MMAS = 4 * PANELS, FP8_MMAS = 4 * FP8_PANELS;
   const u32 row = shared_address(s.stages[stage]) + own.codes, ratios = shared_address(s.ratios[stage]) + own.ratio;
   const u64 queries = wgmma_descriptor(shared_address(s.queries));
   Logits odd;
+  Key keys[2];
+  u32 pickers[2];
   float4 scales[2];
   u32 codes[MMAS / 2][4], operands[MMAS + 2][4];
-  UNROLL for (int i = 0; i < 8; ++i) codes[i / 4][i % 4] = first_codes[i / 4][i % 4];
+  UNROLL for (int i = 0; i < 2; ++i) ldmatrix(codes[i], row + 32 * i);
   UNROLL for (int first = 0; first < MMAS; first += 2) {
     const int part = first / 8;
     const bool is_odd = SCALED && part % 2;
@@ -74,7 +70,6 @@ DEVICE void multiply_keys(Shared& s, const Offsets& own, int stage, const FirstC
       if (k >= FP8_MMAS && SPLIT_ROPE) wgmma_bf16(even, operands[k], wgmma_advance(b, PANEL_BYTES), true);
     }
     wgmma_commit();
-    if (first + 2 == MMAS) near_end();
     UNROLL for (int i = 0; i < 2 && SCALED; ++i) {
       const float* given = reinterpret_cast<const float*>(s.stages[stage] + (own.key + 8 * i) * PITCH + SCALES_AT);
       if (first == 2 * i) scales[i] = *reinterpret_cast<const float4*>(given);
@@ -82,6 +77,11 @@ DEVICE void multiply_keys(Shared& s, const Offsets& own, int stage, const FirstC
       if (first == 28) scales[i].x = given[own.quad_lane];
       if (first == 30) keys[i].find_factor();
       if (first == 30) *shared_pointer<u16>(ratios + 4 * i) = pack_f16(scales[i].x * keys[i].inverse, 0);
+    }
+    UNROLL for (int i = 0; i < 2 && first == 26; ++i) pickers[i] = s.pickers[stage][own.key + 8 * i];
+    if (first + 2 == MMAS && own.quad_lane == 0) {
+      const float2 log = {pickers[0] ? keys[0].log_factor : NEG_INF, pickers[1] ? keys[1].log_factor : NEG_INF};
+      s.key_factors[stage][own.logits / 64] = {log, {keys[0].inverse, keys[1].inverse}};  // one for each quad
     }
     wgmma_wait<1>();
     UNROLL for (int j = 0; j < OWN / 2 && SCALED && part > 0 && part < 4; ++j) {

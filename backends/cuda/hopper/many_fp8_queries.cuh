@@ -35,10 +35,7 @@ DEVICE void convert_queries(const Params& p, Shared& s) {
     } else if (FP8_PANELS < PANELS) {
       *at(PANELS - 1, chunk) = each_pair(q[PANELS - 1], scaled);
     }
-    if (chunk == 0) {
-      s.query_scales[row] = p.scale * LOG2_E * (HALF ? 1 : scale.down);
-      s.bases[row] = NO_BASE;
-    }
+    if (chunk == 0) s.query_scales[row] = p.scale * LOG2_E * (HALF ? 1 : scale.down);
   }
   fence_async_proxy();
   named_sync(SCORER, 128);

@@ -1,6 +1,7 @@
-// The summers of attend_many_fp8.cu. A warp takes 64 values of each row, and an MMA 16 of those from each warp.
+// The summers of attend_many_fp8.cu. After a tile's softmax, a warp takes 64 values of each row, and an MMA 16 of those
+// from each warp.
 #pragma once
-#include "many_fp8_shared.cuh"
+#include "many_fp8_softmax.cuh"
 #include "wgmma.cuh"
 
 using Sums = float[4][2 * OWN];
@@ -13,30 +14,35 @@ DEVICE void scale_sums(Sums& sums, const float* factors) {
   }
 }
 
-// MMA m adds 16 keys, from 16 * (m / 4) on, to sums[m % 4]. There are no registers for widening further ahead.
-DEVICE void add_values(Shared& s, Cursor at, Sums& sums) {
+// MMA m adds 16 keys, from 16 * (m / 4) on, to sums[m % 4]. They go two at a time, and the first two's values are
+// widened before `await_weights`.
+template <class Await> DEVICE void add_values(Shared& s, Cursor at, Sums& sums, Await await_weights) {
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const u32 row = shared_address(s.stages[at.stage]) + lane % 16 * PITCH + 64 * warp + lane / 16 * 16;
-  const u64 weights = wgmma_descriptor(shared_address(s.weights[at.tile() % 2]));
+  const u64 weights = wgmma_block_descriptor(s.weights(), COLUMN_BYTES);
   const uint2* own_ratios = reinterpret_cast<const uint2*>(s.ratios[at.stage][warp / 2]) + lane % 4;
   u32 codes[4];
   uint2 ratios;
-  auto load = [&](int m) {  // for that MMA and the next
+  auto load = [&](int m) {
     ldmatrix_trans(codes, row + m / 4 * 16 * PITCH + m % 4 * 16);
     if (SCALED && m % 4 == 0) ratios = own_ratios[m];
   };
   load(0);
-  UNROLL for (int m = 0; m < 16; ++m) {
-    u32 values[4];
+  UNROLL for (int first = 0; first < 16; first += 2) {
+    u32 values[2][4];
     // The transpose moves byte pairs. Regrouped, the MMA's rows r and r + 8 are values 2r and 2r + 1.
-    UNROLL for (int i = 0; i < 2; ++i)
-      widen_e4m3(__byte_perm(codes[m % 2 * 2 + i], 0, 0x3120), values[2 * i], values[2 * i + 1]);
-    UNROLL for (int i = 0; i < 4 && SCALED; ++i) values[i] = multiply_f16(values[i], i < 2 ? ratios.x : ratios.y);
-    if (m % 2 && m < 15) load(m + 1);
+    UNROLL for (int i = 0; i < 4; ++i)
+      widen_e4m3(__byte_perm(codes[i], 0, 0x3120), values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int i = 0; i < 8 && SCALED; ++i)
+      values[i / 4][i % 4] = multiply_f16(values[i / 4][i % 4], i % 4 < 2 ? ratios.x : ratios.y);
+    if (first < 14) load(first + 2);
+    if (first == 0) await_weights();
     wgmma_fence();
-    wgmma_f16_n_major(sums[m % 4], values, wgmma_advance(weights, m / 4 * 16 * 128), true);
+    UNROLL for (int m = first; m < first + 2; ++m)
+      wgmma_f16_n_major(sums[m % 4], values[m % 2], wgmma_advance(weights, m / 4 * 16 * 16), true);
     wgmma_commit();
     wgmma_wait<1>();
+    if (first % 4) scheduling_barrier();  // or widening too far ahead leaves some variants no registers for their MMAs
   }
   wgmma_wait<0>();
   UNROLL for (auto& each : sums) pin(each);
@@ -53,7 +59,7 @@ template <class Visit> DEVICE void each_query(const Sums& sums, Visit visit) {
 
 DEVICE void write_output(const Params& p, Shared& s, Sums& sums, Task task) {
   scale_sums(sums, s.normalisers);
-  s.softmax_empty.arrive();
+  s.task_summed.arrive();
   UNROLL for (auto& each : sums) decline_unless_finite(p, task, each);
   each_query(sums, [&](int query, int first, auto pair) {
     if (!task.has(p, query)) return;
@@ -64,7 +70,6 @@ DEVICE void write_output(const Params& p, Shared& s, Sums& sums, Task task) {
 
 // In a cluster, in place of write_output.
 DEVICE void save_split(Shared& s, const Sums& sums) {
-  named_sync(BOTH_SUMMERS, SUMMER_THREADS);  // the sums replace the stages
   each_query(sums, [&](int query, int first, auto pair) {
     UNROLL for (int m = 0; m < 4; ++m) reinterpret_cast<float2*>(s.split_sums[query] + first)[8 * m] = pair(m);
   });
@@ -75,19 +80,26 @@ DEVICE void sum_tasks(const Params& p, Shared& s, Turns turns) {
   s.counted.arrive();
   s.counted.wait(0);
   Cursor at;
-  for (int earlier = 0; turns.left; turns = turns.rest(), ++earlier) {
+  for (; turns.left; turns = turns.rest()) {
     Sums sums = {};
+    Softmax softmax;
     for (int left = own_tiles(s, turns); left > 0; --left, at.advance()) {
-      const Rebasing& rebasing = s.rebasings[at.tile() % 2];
-      s.full[at.stage].wait(at.phase);
-      s.weights_ready[at.tile() % 2].wait(at.tile() / 2);
-      if (__builtin_expect(rebasing.happened, 0)) scale_sums(sums, rebasing.factors);
-      UNROLL for (auto& each : sums) pin(each);
-      add_values(s, at, sums);
+      s.logits_full.wait(at.tile());  // and so the scorer has seen the stage full
+      const bool moves = softmax.weigh(s, at);
+      add_values(s, at, sums, [&] {
+        fence_async_proxy();
+        const bool moved = named_any(BOTH_SUMMERS, SUMMER_THREADS, moves);
+        if (__builtin_expect(moved, 0)) scale_sums(sums, s.rescales);
+        UNROLL for (auto& each : sums) pin(each);
+      });
+      if (WEIGHTS_IN_PLACE) s.logits_empty.arrive();
       s.empty[at.stage].arrive();
     }
     const Task task = Turns{opaque(turns.left)}.task(p);  // found here, so that it holds no register meanwhile
-    s.softmax_full.wait(earlier);
+    s.task_summed.wait(1);  // the last task's normalisers have been read
+    softmax.publish(p, s, task);
+    s.task_summed.arrive();
+    s.task_summed.wait(0);  // and in a cluster, the sums may replace the stages
     if (CLUSTERED) save_split(s, sums), join_splits(p, s.split_sums, s.split_softmax, task);
     else write_output(p, s, sums, task);
     check_step_slot(p, task.token);

@@ -154,15 +154,6 @@ struct Mbarrier {
         : "r"(shared_address(this)), "r"(phase & 1)
         : "memory");
   }
-  // Whether `wait` would return at once. Asked early, it hides that wait's latency.
-  DEVICE bool test(int phase) {
-    int done;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-                 : "=r"(done)
-                 : "r"(shared_address(this)), "r"(phase & 1)
-                 : "memory");
-    return done;
-  }
   // Waits for the barrier's `phase`-th completion, counted from 0. Phase -1 has always completed.
   DEVICE void wait(int phase) {
     asm volatile(
@@ -278,15 +269,10 @@ template <int STAGES> struct Ring {
   }
 };
 
-// Unlike an `if`, these never become a branch.
+// Unlike an `if`, this never becomes a branch.
 DEVICE void store_if(bool wanted, float* to, float value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int(wanted)), "l"(to),
                "f"(value)
-               : "memory");
-}
-DEVICE void count_if(bool wanted, int* counter) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.shared.add.u32 [%1], 1; }" ::"r"(int(wanted)),
-               "r"(shared_address(counter))
                : "memory");
 }
 
@@ -342,10 +328,6 @@ DEVICE u32 pack_f16(float low, float high) {
 }
 DEVICE u32 multiply_f16(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-DEVICE u32 max_f16(u32 a, u32 b) {
-  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 DEVICE u32 multiply_bf16(u32 a, u32 b) {
@@ -426,6 +408,10 @@ template <bool F16> DEVICE void mma(float (&d)[4], const u32 (&a)[4], const u32 
 // apart. The fields: 128-byte swizzle and 1024 bytes for 8 rows; then that distance and the address, in 16 bytes.
 DEVICE u64 wgmma_descriptor(u32 address, u32 panel_bytes = 16) {
   return u64(1 << 30 | 1024 >> 4) << 32 | (panel_bytes >> 4 << 16 | (address & 0x3ffff) >> 4);
+}
+// Describes unswizzled blocks of 8 x 8 values with N innermost. Those of a column follow each other.
+DEVICE u64 wgmma_block_descriptor(u32 address, u32 column_bytes) {
+  return u64(column_bytes >> 4) << 32 | (128 >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
 DEVICE u64 wgmma_advance(u64 operand, u32 bytes) { return operand >> 32 << 32 | (u32(operand) + (bytes >> 4)); }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

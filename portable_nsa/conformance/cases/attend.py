@@ -118,6 +118,8 @@ for _format, _heads, _rows in itertools.product(("fp8", "plain"), (8, 16), (70, 
     GROUP.add(f"{_rows}-rows-{_format}-{_heads}-heads", _with_spare_rows, _setup, _rows)
 for _heads, _rows in ((8, 1060), (16, 1060), (32, 24), (32, 140), (64, 24), (64, 140)):
     GROUP.add(f"{_rows}-rows-fp8-{_heads}-heads", _with_spare_rows, replace(_SETUP, heads=_heads), _rows)
+for _rows in (24, 140):
+    GROUP.add(f"{_rows}-rows-fp16-64-heads", _with_spare_rows, Setup(dtype=torch.float16, heads=64), _rows)
 
 
 def _check_with_any_lse(scene: Scene, step: Step, q: Tensor, picks: Tensor) -> None:
