@@ -129,3 +129,22 @@ def test_lengths_and_rows_may_be_numpy_arrays(device, dtype):
 )
 def test_table_width_leaves_room_for_two_steps_of_drafts(context, drafts, page_size, width):
     assert nsa.table_width(context, num_draft_tokens=drafts, page_size=page_size) == width
+
+
+@pytest.mark.parametrize(
+    ("index_heads", "new_lens", "batch_invariant", "group"),
+    [
+        (64, [5, 5], False, 3),
+        (64, [6, 6], False, 3),
+        (64, [7, 7], False, 4),
+        (64, [6, 6], True, 4),
+        (64, [10, 1], False, 4),
+        (32, [6, 6], False, 6),
+        (32, [10, 10], False, 8),
+    ],
+)
+def test_drafts_that_need_two_groups_get_even_ones(index_heads, new_lens, batch_invariant, group):
+    config = nsa.Config(heads=8, index_heads=index_heads, scale=1.0)
+    attn = nsa.SparseAttention(config, device="cpu", batch_invariant=batch_invariant)
+    plan = attn.plan(nsa.Batch.extend(torch.zeros(2, 1, dtype=torch.int32), [0, 0], new_lens))
+    assert plan._tokens.limits.schedule.group == group

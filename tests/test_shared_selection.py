@@ -3,6 +3,7 @@
 As a program, this file is one rank of a gloo group on loopback.
 """
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -114,6 +115,16 @@ def test_shares_cost_the_same(prefixes, new_lens):
     tiles = torch.tensor([float(share._tokens.tile_stops.max()) for share in shares])
     assert tiles.max() <= 1.03 * plan._tokens.tile_stops.max() / 8
     assert {share._tokens.limits.schedule.group for share in shares} == {plan._tokens.limits.schedule.group}
+
+
+@pytest.mark.parametrize(("new_lens", "group"), [([6] * 8, 3), *(([tokens, 1, 1, 1, 1], 4) for tokens in (509, 700))])
+def test_a_share_of_many_index_heads_keeps_its_steps_groups(new_lens, group):
+    attn = nsa.SparseAttention(dataclasses.replace(CONFIG, index_heads=64), device="cpu")
+    plan = attn.plan(
+        nsa.Batch.extend(torch.zeros(len(new_lens), 64, dtype=torch.int32), [900] * len(new_lens), new_lens)
+    )
+    share = sharing._make_share(attn._setting, plan, sum(new_lens), 0, 2).plan
+    assert share._tokens.limits.schedule.group == plan._tokens.limits.schedule.group == group
 
 
 def test_a_share_tells_vendors_what_its_step_does(device):

@@ -43,6 +43,9 @@ class Schedule(NamedTuple):
         wanted = MAX_GROUP // 2 if invariant else -(-max_tokens // requests)
         heads = 1 << (config.index_heads - 1).bit_length()
         group = max(1, min(wanted, MAX_GROUP, MAX_GROUP_HEADS // heads, room // (2 * row_tiles)))
+        is_drafts = not invariant and wanted <= MAX_GROUP and max_tokens == wanted * requests
+        if is_drafts and group < wanted <= 2 * group:
+            group = -(-wanted // 2)  # two even groups, since a part of a group takes as long as a whole one
         most_tiles = _most_groups(max_requests, max_tokens, group) * row_tiles
         if most_tiles * group <= room:
             return cls(group, most_tiles + 1, 1, most_tiles * group * SCORE_TILE)

@@ -190,8 +190,9 @@ DEVICE void quantise_queries(const Params& p, Shared& s, const Group& group) {
 // The sums over this thread's columns, for its two keys.
 DEVICE float2 sum_heads(const float (&dots)[MMA_COLUMNS / 2], const float (&weights)[MMA_COLUMNS / 4]) {
   float sums[2] = {};
-  UNROLL for (int i = 0; i < MMA_COLUMNS / 2; ++i) {
-    sums[i / 2 % 2] = fmaf(relu(dots[i]), weights[i / 4 * 2 + i % 2], sums[i / 2 % 2]);
+  UNROLL for (int column = 0; column < MMA_COLUMNS / 4; ++column) {
+    UNROLL for (int key = 0; key < 2; ++key)
+      sums[key] = fmaf(relu(dots[column / 2 * 4 + 2 * key + column % 2]), weights[column], sums[key]);
   }
   return {sums[0], sums[1]};
 }

@@ -5,9 +5,12 @@
 constexpr int CONSUMERS = 3, CONSUMER_THREADS = 128 * CONSUMERS, THREADS = CONSUMER_THREADS + 128;
 constexpr int ALL_CONSUMERS = 1;  // a named barrier
 constexpr int SUBTILE = 64, SUBTILES_PER_TILE = SCORE_TILE / SUBTILE, HEAD_SLOTS = (HEADS + 15) / 16 * 16;
+constexpr int MOST_MMA_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
+// Where the products are the cost, three narrow MMAs beat two wide ones of which one is half empty.
+constexpr bool IS_NARROW = GROUP * HEAD_SLOTS > 128 && GROUP > MOST_MMA_TOKENS && 2 * GROUP <= 3 * MOST_MMA_TOKENS;
 // One MMA takes MMA_TOKENS tokens. Four lanes share each of its rows, and the columns are ordered so that a
 // token's heads fall to TOKEN_LANES of them.
-constexpr int MMA_TOKENS = GROUP > 2 && HEAD_SLOTS <= 32 ? 4 : GROUP > 1 && HEAD_SLOTS <= 64 ? 2 : 1;
+constexpr int MMA_TOKENS = IS_NARROW ? MOST_MMA_TOKENS / 2 : MOST_MMA_TOKENS;
 constexpr int TOKEN_LANES = 4 / MMA_TOKENS, MMA_COLUMNS = MMA_TOKENS * HEAD_SLOTS;
 constexpr int MMAS = (GROUP + MMA_TOKENS - 1) / MMA_TOKENS, COLUMNS = MMAS * MMA_COLUMNS;
 // The subtiles that take as long as a group's queries. With few columns, the rings hide that.

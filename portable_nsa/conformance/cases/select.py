@@ -55,6 +55,8 @@ for _name, _setup in {
     GROUP.add(_name, selects, _setup)
 for _drafts in (3, 6, 9):
     GROUP.add(f"{_drafts}-drafts", selects, _SETUP, Step([380, 252], _drafts))
+    GROUP.add(f"{_drafts}-drafts-64-heads", selects, Setup(index_heads=64), Step([380, 252], _drafts))
+GROUP.add("3-drafts-48-heads", selects, Setup(index_heads=48), Step([380, 252], 3))
 GROUP.add("real-k", selects, Setup(topk=2048), Step([4200, 2046], 4))
 GROUP.add("many-passes", selects, Setup(workspace_bytes=40 << 10), Step([900, 3, -1, 500], [9, 2, 1, 7]))
 _setup = Setup(workspace_bytes=32 << 10, slot_table=True)
@@ -126,6 +128,7 @@ for _name, _setup, _step in (
     ("real-k", Setup(topk=2048), Step([150001], [140])),
 ):
     GROUP.add(f"long-rows-{_name}", long_rows, _setup, _step, size=Size.LARGE)
+GROUP.add("long-rows-of-drafts", selects, Setup(index_heads=64), Step([41003] * 23, 6), size=Size.LARGE)
 GROUP.add("long-rows-beside-short", selects, _SETUP, Step([41003, 300, -1, 38800], [9, 20, 1, 140]), size=Size.LARGE)
 
 
