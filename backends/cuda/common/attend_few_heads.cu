@@ -212,8 +212,7 @@ DEVICE void add_values(Octet (&octets)[OCTETS], u32 row, const u32 (&weights)[OC
   UNROLL for (int k = 0; k < FRAGMENTS; ++k) {
     if (!FP8 || k % 2 == 0) ldmatrix_trans(m, row + (FP8 ? 16 : 32) * k);
     if constexpr (FP8) {
-      // The transpose moves byte pairs. Regrouped, the MMA's rows r and r + 8 are values 2r and 2r + 1.
-      UNROLL for (int i = 0; i < 2; ++i) widen_e4m3(__byte_perm(m[k % 2 * 2 + i], 0, 0x3120), a[2 * i], a[2 * i + 1]);
+      UNROLL for (int i = 0; i < 2; ++i) widen_transposed_e4m3(m[k % 2 * 2 + i], a[2 * i], a[2 * i + 1]);
     } else {
       a[0] = m[0];
       a[1] = m[2];  // the 2 x 2 matrices are transposed too

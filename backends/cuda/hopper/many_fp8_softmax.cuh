@@ -45,7 +45,10 @@ struct Softmax {
   // Leaves the tile's weights and those factors in shared memory, and returns what `rebase` does.
   DEVICE bool weigh(Shared& s, Cursor at) {
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    if (QUERIES < 64 && warp_uniform(warp) >= QUERIES / 8) return s.logits_empty.arrive(), false;
+    if (QUERIES < 64 && warp_uniform(warp) >= QUERIES / 8) {
+      s.logits_empty.arrive();
+      return false;
+    }
     Exponents x;
     read_exponents(s, at.stage, x);
     if (WEIGHTS_IN_PLACE) __syncwarp();
@@ -74,7 +77,6 @@ struct Softmax {
     const float totals[2] = {lanes_sum<4, 16>(total[0]), lanes_sum<4, 16>(total[1])};
     const float own_base = h ? base[1] : base[0], own_total = h ? totals[1] : totals[0];
     if (thread % 32 >= 8 || query >= QUERIES) return;
-    if (CLUSTERED) s.split_softmax[query] = {own_base, own_total};
-    else s.normalisers[query] = finish_softmax(p, task, query, own_base, own_total);
+    record_softmax(p, s, task, query, own_base, own_total);
   }
 };

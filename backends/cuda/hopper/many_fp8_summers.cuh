@@ -30,9 +30,8 @@ template <class Await> DEVICE void add_values(Shared& s, Cursor at, Sums& sums, 
   load(0);
   UNROLL for (int first = 0; first < 16; first += 2) {
     u32 values[2][4];
-    // The transpose moves byte pairs. Regrouped, the MMA's rows r and r + 8 are values 2r and 2r + 1.
     UNROLL for (int i = 0; i < 4; ++i)
-      widen_e4m3(__byte_perm(codes[i], 0, 0x3120), values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+      widen_transposed_e4m3(codes[i], values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
     UNROLL for (int i = 0; i < 8 && SCALED; ++i)
       values[i / 4][i % 4] = multiply_f16(values[i / 4][i % 4], i % 4 < 2 ? ratios.x : ratios.y);
     if (first < 14) load(first + 2);

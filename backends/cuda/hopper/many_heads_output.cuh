@@ -14,8 +14,7 @@ DEVICE void publish_softmax(const Params& p, Shared& s, Task task, const Softmax
     const int row = head_of(h);
     const float base = softmax.base[h], total = lanes_sum<1, 2>(softmax.total[h]);
     if (threadIdx.x % 4 > 0) continue;
-    if (CLUSTERED) s.split_softmax[row] = {base, total};
-    else s.normalisers[row] = finish_softmax(p, task, row, base, total);
+    record_softmax(p, s, task, row, base, total);
   }
 }
 

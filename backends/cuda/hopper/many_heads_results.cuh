@@ -10,6 +10,13 @@ DEVICE float finish_softmax(const Params& p, Task task, int query, float base, f
   return factor;
 }
 
+// Leaves in the block's shared memory what a query's sums wait for: its normaliser, or in a cluster its own softmax.
+template <class Shared>
+DEVICE void record_softmax(const Params& p, Shared& s, Task task, int query, float base, float total) {
+  if (CLUSTERED) s.split_softmax[query] = {base, total};
+  else s.normalisers[query] = finish_softmax(p, task, query, base, total);
+}
+
 // A weight of 0 does not cancel a NaN in a neighbour's row, so the tokens are then taken alone.
 template <int N> DEVICE void decline_unless_finite(const Params& p, Task task, const float (&sums)[N]) {
   if (TOKENS == 1) return;

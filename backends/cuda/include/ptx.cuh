@@ -340,7 +340,11 @@ DEVICE void widen_e4m3(u32 codes, u32& low, u32& high) {
       : "=r"(low), "=r"(high)
       : "r"(codes));
 }
-// Eight of them times `scale`, which is exact if that is a power of two.
+// The same after ldmatrix_trans, which moves byte pairs. Regrouped, an MMA's rows r and r + 8 are values 2r and 2r + 1.
+DEVICE void widen_transposed_e4m3(u32 codes, u32& low, u32& high) {
+  widen_e4m3(__byte_perm(codes, 0, 0x3120), low, high);
+}
+// Eight e4m3 values times `scale`, which is exact if that is a power of two.
 DEVICE uint4 e4m3_to_bf16(u32 first, u32 second, float scale) {
   auto scaled = [&](u32 pair) { return pack_bf16(f16_low(pair) * scale, f16_high(pair) * scale); };
   uint4 v;
