@@ -74,8 +74,9 @@ class SparseAttention(arguments.Fixed, handles.Owner):
             raise InputError(f"table: expected a tensor on {self.device}, got {arguments.describe(batch._table)}")
         requests = batch.num_requests if max_requests is None else arguments.size("max_requests", max_requests, 0)
         tokens = batch.num_tokens if max_tokens is None else arguments.integer("max_tokens", max_tokens, 0)
-        setting = self._setting
-        return Plan(batch, setting.problem, setting.choose, requests, tokens, self._workspace_bytes, self._faults)
+        setting, sizes = self._setting, (requests, tokens, self._workspace_bytes)
+        uniform = batch._drafts is not None and tokens == batch._drafts * requests
+        return Plan(batch, setting.problem, setting.choose, *sizes, self._faults, uniform)
 
     def pool_state(self, rows: int, width: int, *, num_draft_tokens: int = 1) -> Tensor:
         """An empty state for one `pool` of one layer, with a table of `rows` rows and `values` of this `width`."""
@@ -278,7 +279,7 @@ class SparseAttention(arguments.Fixed, handles.Owner):
         """A plan with the same limits, for an empty batch, all of which is padding."""
         limits, problem = plan._tokens.limits, self._setting.problem._replace(config=config or self.config)
         sizes = limits.max_requests, limits.max_tokens, self._workspace_bytes
-        return Plan(plan._batch.split(at=0)[0], problem, self._setting.choose, *sizes, self._faults)
+        return Plan(plan._batch.split(at=0)[0], problem, self._setting.choose, *sizes, self._faults, limits.uniform)
 
     def explain(self, plan: Plan, cache: Cache) -> str:
         """Which provider serves each operation, and why each other one does not."""

@@ -36,6 +36,7 @@ class Plan(handles.Owner):
         max_tokens: int,
         workspace_bytes: int,
         record: FaultRecord,
+        uniform: bool,
     ) -> None:
         assert problem.config is not None
         table, trees = batch._table, batch._parents is not None
@@ -48,15 +49,14 @@ class Plan(handles.Owner):
                 f"workspace_bytes: expected at least {4 * capacity}, a row of scores as wide as the table, "
                 f"got {workspace_bytes}"
             )
-        limits = max_requests, max_tokens
-        schedule = Schedule.fit(problem.config, capacity, *limits, workspace_bytes, problem.batch_invariant)
+        limits, config, invariant = (max_requests, max_tokens), problem.config, problem.batch_invariant
+        schedule = Schedule.fit(config, capacity, *limits, workspace_bytes, invariant, uniform)
         shape = PlanLimits(
-            *limits, batch._page_size, capacity, table.dtype, trees, problem.config.topk, workspace_bytes, schedule
+            *limits, batch._page_size, capacity, table.dtype, trees, uniform, config.topk, workspace_bytes, schedule
         )
         self._problem = problem._replace(plan=shape)
         self._kernel = choose("plan", self._problem)
         self._tokens, self._device = Tokens.allocate(shape, table.detach(), record), table.device
-        config, invariant = problem.config, problem.batch_invariant
         self._derived = Derived.allocate(config, self._tokens, invariant) if config._extensions() else None
         keys = self._derived and self._derived.keys
         self._counts = (self._tokens, keys.scored, keys.stored, keys.blocks) if keys else (self._tokens,)

@@ -131,20 +131,30 @@ def test_table_width_leaves_room_for_two_steps_of_drafts(context, drafts, page_s
     assert nsa.table_width(context, num_draft_tokens=drafts, page_size=page_size) == width
 
 
+def planned(index_heads, batch, batch_invariant=False, **limits):
+    config = nsa.Config(heads=8, index_heads=index_heads, scale=1.0, topk=16)
+    return nsa.SparseAttention(config, device="cpu", batch_invariant=batch_invariant).plan(batch, **limits)._tokens
+
+
 @pytest.mark.parametrize(
-    ("index_heads", "new_lens", "batch_invariant", "group"),
+    ("index_heads", "drafts", "options", "group"),
     [
-        (64, [5, 5], False, 3),
-        (64, [6, 6], False, 3),
-        (64, [7, 7], False, 4),
-        (64, [6, 6], True, 4),
-        (64, [10, 1], False, 4),
-        (32, [6, 6], False, 6),
-        (32, [10, 10], False, 8),
+        (64, 5, {}, 3),
+        (64, 6, {}, 3),
+        (64, 6, {"max_requests": 8, "max_tokens": 48}, 3),
+        (64, 7, {}, 4),
+        (64, 6, {"batch_invariant": True}, 4),
+        (64, 4, {"max_tokens": 12}, 4),
+        (32, 6, {}, 6),
+        (32, 10, {}, 8),
     ],
 )
-def test_drafts_that_need_two_groups_get_even_ones(index_heads, new_lens, batch_invariant, group):
-    config = nsa.Config(heads=8, index_heads=index_heads, scale=1.0)
-    attn = nsa.SparseAttention(config, device="cpu", batch_invariant=batch_invariant)
-    plan = attn.plan(nsa.Batch.extend(torch.zeros(2, 1, dtype=torch.int32), [0, 0], new_lens))
-    assert plan._tokens.limits.schedule.group == group
+def test_drafts_that_need_two_groups_get_even_ones(index_heads, drafts, options, group):
+    batch = nsa.Batch.verify(torch.zeros(2, 1, dtype=torch.int32), [0, 0], drafts)
+    assert planned(index_heads, batch, **options).limits.schedule.group == group
+
+
+@pytest.mark.parametrize(("new_lens", "groups"), [([4, 8, 4, 4], 5), ([8, 4], 3), ([10, 1], 4)])
+def test_a_ragged_batch_reads_its_keys_as_few_times_as_can_be(new_lens, groups):
+    batch = nsa.Batch.extend(torch.zeros(len(new_lens), 1, dtype=torch.int32), [20] * len(new_lens), new_lens)
+    assert planned(64, batch).group_sizes.count_nonzero() == groups

@@ -117,13 +117,12 @@ def test_shares_cost_the_same(prefixes, new_lens):
     assert {share._tokens.limits.schedule.group for share in shares} == {plan._tokens.limits.schedule.group}
 
 
-@pytest.mark.parametrize(("new_lens", "group"), [([6] * 8, 3), *(([tokens, 1, 1, 1, 1], 4) for tokens in (509, 700))])
-def test_a_share_of_many_index_heads_keeps_its_steps_groups(new_lens, group):
+@pytest.mark.parametrize(("new", "group"), [(6, 3), *(([tokens, 1, 1, 1, 1], 4) for tokens in (509, 700))])
+def test_a_share_of_many_index_heads_keeps_its_steps_groups(new, group):
     attn = nsa.SparseAttention(dataclasses.replace(CONFIG, index_heads=64), device="cpu")
-    plan = attn.plan(
-        nsa.Batch.extend(torch.zeros(len(new_lens), 64, dtype=torch.int32), [900] * len(new_lens), new_lens)
-    )
-    share = sharing._make_share(attn._setting, plan, sum(new_lens), 0, 2).plan
+    make = nsa.Batch.verify if isinstance(new, int) else nsa.Batch.extend
+    plan = attn.plan(batch := make(torch.zeros(5, 64, dtype=torch.int32), [900] * 5, new))
+    share = sharing._make_share(attn._setting, plan, batch.num_tokens, 0, 2).plan
     assert share._tokens.limits.schedule.group == plan._tokens.limits.schedule.group == group
 
 

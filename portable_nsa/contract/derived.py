@@ -75,7 +75,8 @@ class Derived:
 
 def _keys(config: Config, tokens: Tokens, invariant: bool) -> Keys:
     own, capacity = tokens.limits, tokens.limits.capacity // config.ratio
-    schedule = Schedule.fit(config, capacity, own.max_requests, own.max_tokens, own.workspace_bytes, invariant)
+    sizes = own.max_requests, own.max_tokens, own.workspace_bytes
+    schedule = Schedule.fit(config, capacity, *sizes, invariant, own.uniform)
     limits = own._replace(
         page_size=own.page_size // config.ratio, capacity=capacity, topk=config.topk, schedule=schedule
     )

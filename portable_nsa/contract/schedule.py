@@ -33,7 +33,14 @@ class Schedule(NamedTuple):
 
     @classmethod
     def fit(
-        cls, config: Config, capacity: int, max_requests: int, max_tokens: int, workspace_bytes: int, invariant: bool
+        cls,
+        config: Config,
+        capacity: int,
+        max_requests: int,
+        max_tokens: int,
+        workspace_bytes: int,
+        invariant: bool,
+        uniform: bool,
     ) -> "Schedule":
         """The schedule for these limits. `scratch` is at least one row of whole tiles."""
         requests = max(1, min(max_requests, max_tokens))
@@ -43,8 +50,7 @@ class Schedule(NamedTuple):
         wanted = MAX_GROUP // 2 if invariant else -(-max_tokens // requests)
         heads = 1 << (config.index_heads - 1).bit_length()
         group = max(1, min(wanted, MAX_GROUP, MAX_GROUP_HEADS // heads, room // (2 * row_tiles)))
-        is_drafts = not invariant and wanted <= MAX_GROUP and max_tokens == wanted * requests
-        if is_drafts and group < wanted <= 2 * group:
+        if uniform and not invariant and group < wanted <= min(2 * group, MAX_GROUP):
             group = -(-wanted // 2)  # two even groups, since a part of a group takes as long as a whole one
         most_tiles = _most_groups(max_requests, max_tokens, group) * row_tiles
         if most_tiles * group <= room:
@@ -66,6 +72,7 @@ class PlanLimits(NamedTuple):
     capacity: int  # positions that one request can hold
     table_dtype: torch.dtype
     trees: bool
+    uniform: bool  # whether it was made for a decode or verify batch, with room for just that many tokens a request
     topk: int
     workspace_bytes: int
     schedule: Schedule

@@ -129,8 +129,10 @@ class _Trial:
         if slot_table:
             table = (table[..., None] * page + torch.arange(page, dtype=torch.int32, device=device)).flatten(1)
             width, page = width * page, 1
-        schedule = Schedule.fit(config, width * page, *limits, _WORKSPACE_BYTES, False)
-        shape = PlanLimits(*limits, page, width * page, table.dtype, trees, config.topk, _WORKSPACE_BYTES, schedule)
+        schedule = Schedule.fit(config, width * page, *limits, _WORKSPACE_BYTES, invariant=False, uniform=True)
+        shape = PlanLimits(
+            *limits, page, width * page, table.dtype, trees, True, config.topk, _WORKSPACE_BYTES, schedule
+        )
         self.tokens = Tokens.allocate(shape, table, FaultRecord(device))
         prefixes = torch.tensor([config.topk + 301, config.topk // 3, -1], dtype=torch.int32, device=device)
         parents = torch.tensor([_PARENTS] * requests, dtype=torch.int32, device=device) if trees else None

@@ -108,8 +108,7 @@ def _make_share(setting: Setting, plan: Plan, rows: int, rank: int, ranks: int) 
     )
     # A plan's groups follow from its tokens a request. Its faults are the step's, which `select` must leave unraised.
     most_tokens, record = max(size, runs * (group - 1) + 1), _unheard_faults(setting.device)
-    most_tokens += most_tokens > runs * group and most_tokens % runs == 0  # or they would pass for drafts
-    share = Plan(batch, plan._problem, setting.choose, runs, most_tokens, limits.workspace_bytes, record)
+    share = Plan(batch, plan._problem, setting.choose, runs, most_tokens, limits.workspace_bytes, record, uniform=False)
     share._tokens = dataclasses.replace(share._tokens, record=step.record)
     memo = share._tokens.memo
     memo.batch_invariant, memo.tokens_each = step.memo.batch_invariant, step.memo.tokens_each
