@@ -1,6 +1,7 @@
-"""What only a Hopper GPU can show: relayed passes, extreme inputs and legal barriers."""
+"""What only a Hopper GPU can show: relayed passes, races, extreme inputs and legal barriers."""
 
 import dataclasses
+import functools
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,9 @@ pytest.importorskip("cuda.bindings")
 
 import portable_nsa as nsa
 from portable_nsa.backends.cuda.common import maxima
+from portable_nsa.backends.cuda.hopper import passes
 from portable_nsa.backends.cuda.jit import driver
+from portable_nsa.backends.cuda.jit.program import Program
 from portable_nsa.bench.data import SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
 from portable_nsa.bench.workloads import WORKLOADS
@@ -84,6 +87,41 @@ def test_reading_maxima_first_changes_no_pick(hopper, keys):
         without = Stages(with_maxima.data, "native")
         without.select(0)
     assert torch.equal(with_maxima.picks[0], without.picks[0])
+
+
+# Functions of ptx.cuh, and what to prefetch at their start. That clogs the queue which shared memory's loads take.
+CLOGS = {
+    "DEVICE void prefetch(const void* address) {": "(u64)address ^ 8 * i",
+    "DEVICE void wait(int phase) {": "CLOG + 128 * (16 * (threadIdx.x % 32) + i)",
+}
+
+
+def clogged(function):
+    """Within this, each kernel's launch is that of a build in which `function` clogs the queue."""
+    clog = f'UNROLL for (int i = 0; i < 16; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"({CLOGS[function]}));'
+
+    class Clogged(Program):
+        def texts(self):
+            kernel, headers = super().texts()
+            before, after = headers["ptx.cuh"].split(function)
+            before = before.replace("#pragma once", "#pragma once\n__device__ char CLOG[1 << 16];")
+            return kernel, headers | {"ptx.cuh": before + function + clog + after}
+
+    launch, twin = Program.launch, functools.cache(lambda own: Clogged(own.source, own.arch, own.constants))
+    return mock.patch.object(Program, "launch", lambda program, *arguments: launch(twin(program), *arguments))
+
+
+@pytest.mark.parametrize("function", CLOGS, ids=["prefetch", "wait"])
+@pytest.mark.parametrize("row", ["3", "6", "8", "10", "slot-table"])
+def test_tma_never_overwrites_a_stage_that_is_still_being_read(hopper, row, function):
+    workload = WORKLOADS[row]
+    stages = Stages(WorkloadData(workload, SharedCaches(hopper, sum(workload.pages)), copies=1), "native")
+    stages.check()
+    picks, out = stages.picks[0].clone(), stages.outs[0].clone()
+    with clogged(function), mock.patch.object(passes, "_MOST_PASSES", 0):  # the relay would launch the usual builds
+        for _ in range(10):
+            stages.total(0)
+            assert torch.equal(stages.picks[0], picks) and torch.equal(stages.outs[0], out)
 
 
 @pytest.mark.parametrize("heads", [8, 16, 64])

@@ -54,11 +54,14 @@ struct Pages {
   DEVICE void copy(const Params& p, const Cache& cache, const Group& group, int key, u32 keys, u32 scales,
                    Mbarrier& full) const {
     const u32 lane = threadIdx.x % 32;
+    // The consumers hand a stage back before they use its scales, so only a fence keeps TMA behind those loads.
     if constexpr (ONLY_TMA) {
+      fence_async_proxy();
       if (!elect_one()) return;
       const bool stored = in_cache(p.tokens, group.table, entries[0], cache.slots);
       copy_by_tma(p, cache, stored, entries[0], u32(key) % PAGE, keys, scales, full);
     } else if (const u32 slot = u32(entries[0]) - lane; TMA && is_contiguous(slot, cache)) {
+      fence_async_proxy();
       if (elect_one()) copy_by_tma(p, cache, true, slot / PAGE, slot % PAGE, keys, scales, full);
       else full.arrive();
     } else {
