@@ -31,6 +31,11 @@ DEVICE uint2 own_share(const int (&stops)[4], u32 first, u32 subtiles, bool few_
   return {subtiles_before(costs.x), subtiles_before(costs.y)};
 }
 
+// A longer row's keys would leave L2 between two groups' reads, and reading them again from memory takes power that the
+// clock then lacks. So a block starts where all read the same keys at about the same time, and comes back for the rest.
+constexpr int CACHED_KEYS = 128 << 10;
+constexpr int LONG_SHARE = 128;  // subtiles, which repay quantising the queries twice
+
 // Calls `visit(group)` for each of the block's groups.
 template <class Visit> DEVICE void find_groups(const Params& p, int pass, Visit visit) {
   const Tokens& tokens = p.tokens;
@@ -50,8 +55,8 @@ template <class Visit> DEVICE void find_groups(const Params& p, int pass, Visit 
   // With so few keys, the queries are most of the work. A group's tokens then go to different blocks.
   const bool by_token = GROUP > 1 && COLUMNS > 128 && subtiles <= CONSUMERS * (gridDim.x / GROUP);
   const uint2 share = own_share(first_stops, first, subtiles, max_tokens > GROUP && first_stride <= GROUP, by_token);
-  u32 subtile = first + share.x;
-  const u32 stop = first + share.y;
+  const u32 start = first + share.x, each = subtiles / gridDim.x;
+  u32 subtile = start, stop = first + share.y, put_off = 0;
 
   for (bool fresh = true; subtile < stop; fresh = false) {
     const int tile = subtile / SUBTILES_PER_TILE;
@@ -73,10 +78,15 @@ template <class Visit> DEVICE void find_groups(const Params& p, int pass, Visit 
     const int stop_key = min(int(end - origin) * SUBTILE, __reduce_max_sync(ALL_LANES, lane < size ? visible : 0));
     float* scores = p.scores + i64(tokens.score_offsets[token]) * SCORE_TILE + skipped * row_length;
     const Entry* table = table_row(tokens, token);
+    if (!READ_ONCE && fresh && row_length > CACHED_KEYS && each >= LONG_SHARE) {
+      subtile = end < stop ? end : min(end, origin + (subtile - origin + each - 1) / each * each);
+      put_off = subtile - start;
+    }
     const int first_key = int(subtile - origin) * SUBTILE;
-    if (!by_token || skipped < members)
+    if ((READ_ONCE || subtile < end) && (!by_token || skipped < members))
       visit(Group{token + skipped, by_token ? 1 : members, first_key, stop_key, row_length, table, scores});
     subtile = end;
+    if (subtile == stop && put_off) subtile = start, stop = start + put_off, put_off = 0;
   }
 }
 

@@ -78,6 +78,7 @@ for _heads in (32, 64):
         ("prefill-in-passes", replace(_real, workspace_bytes=16 << 20), Step([30000, 0, 5000], [700, 2100, 33])),
         ("prefill-plain", replace(_real, index="plain"), Step([9000, 0, 1500], [500, 2500, 1])),
         ("prefill-past-l2", _real, Step([100000, 131000], [300, 77])),
+        ("tree-past-l2", replace(_real, slot_table=True), Step([140000, 3000, 171001], 64, parents=[WIDEST_TREE])),
         ("longest", _real, Step([(1 << 20) - 4], 4)),
     ):
         GROUP.add(f"serving-{_name}-{_heads}-heads", selects, _setup, _step, size=Size.LARGE)
