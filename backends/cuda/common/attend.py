@@ -164,7 +164,7 @@ class Attend:
                 yield many.widen.variant(arch, **common)
                 yield from many.sharing(arch, common, tokens, widened=True)
                 if is_many and config.heads > widened.MOST_FP8_HEADS:
-                    yield many.kernel(arch, common, widened=True)
+                    yield many.kernel(arch, common, config.heads, widened=True)
 
     def _choose(
         self,
@@ -210,7 +210,7 @@ class Attend:
             sharing = many.sharing(arch, common, lists.tokens, widens)
             if widens and (sharing or alone):
                 widen = many.widen.variant(arch, **common)
-                kernel = many.kernel(arch, common, widened=True) if alone else kernel
+                kernel = many.kernel(arch, common, heads, widened=True) if alone else kernel
         groups, words = -(-call.limit // lists.tokens), lists.words
         group_blocks, blocks = groups, rows * blocks
         if support.is_mostly_prompts(call.limit, call.tokens.limits):

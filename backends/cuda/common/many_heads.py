@@ -33,7 +33,8 @@ class ManyHeads(NamedTuple):
     ) -> Program:
         rows = _rows(common, widened)
         source, queries = (self.attend_fp8, _fp8_queries(heads)) if rows["FP8"] else (self.attend, _HEADS)
-        return source.variant(arch, TOKENS=tokens, QUERIES=queries, CLUSTERED=clustered, **rows)
+        tasks = {"TOKENS": tokens, "QUERIES": queries, "HEAD_BLOCKS": _head_blocks(heads)}
+        return source.variant(arch, CLUSTERED=clustered, **tasks, **rows)
 
     def sharing(self, arch: str, common: dict[str, int], tokens: int, widened: bool) -> list[Program]:
         """The kernels, if any, that first serve those groups of `tokens` neighbours whose picks overlap enough."""
@@ -46,7 +47,7 @@ class ManyHeads(NamedTuple):
     def grid(self, target: Target, common: dict[str, int], shape: Shape, picks: int, device: int | None) -> Grid:
         """That of one token, with the size of cluster that ends first."""
         clustered = self.kernel(target.arch, common, shape.heads, clustered=True)
-        head_blocks = -(-shape.heads // _HEADS)
+        head_blocks = _head_blocks(shape.heads)
         tasks = shape.tokens * head_blocks
 
         def tiles_in_turn(size: int) -> float:
@@ -58,9 +59,13 @@ class ManyHeads(NamedTuple):
         return Grid(clustered if size > 1 else self.kernel(target.arch, common, shape.heads), head_blocks * size, size)
 
 
+def _head_blocks(heads: int) -> int:
+    return -(-heads // _HEADS)
+
+
 def _fp8_queries(heads: int) -> int:
     """On fp8 rows the heads are an MMA's columns, so a block can take fewer than 64, in steps of 16."""
-    return -(-heads // (16 * -(-heads // _HEADS))) * 16
+    return -(-heads // (16 * _head_blocks(heads))) * 16
 
 
 def _rows(common: dict[str, int], widened: bool) -> dict[str, int]:

@@ -2,15 +2,19 @@
 //
 // A task is one token's QUERIES heads, and its picks in tiles of 64. Rows stay fp8 in shared memory, whose bandwidth a
 // widened copy would use up. So keys and values are the MMAs' rows, widened to fp16 in registers, and heads their columns.
-// A block's four warpgroups are specialised. The producer fills a ring of three stages. The scorer multiplies a tile's
-// keys by the queries. Two summers share its softmax, 8 heads to a warp, and then each add up 256 of its values.
+// Warps are specialised. Two producer warps fill a ring of three stages, and two scaler warps prepare the rows' scales.
+// The scorer, a warpgroup, multiplies a tile's keys by the queries. Two more, the summers, share its softmax, 8 heads
+// to a warp, and then each add up 256 of its values.
 //
-//   producer --TMA, full--> scorer --logits_full--> summers --> output
-//       ^                     ^------logits_empty-----|    (weights: named barrier BOTH_SUMMERS)
-//       '----------------------------empty------------'
+//                  .--> scalers --scaled--.
+//                  |                      v
+//   producers --TMA, full------------> scorer --logits_full--> summers --> output
+//       ^                                 ^------logits_empty-----|    (weights: named barrier BOTH_SUMMERS)
+//       '----------------------------empty------------------------'
 //
 // many_heads_tasks.cuh has the tasks, which are those of attend_many_heads.cu, and the constants.
 #include "many_fp8_producer.cuh"
+#include "many_fp8_scalers.cuh"
 #include "many_fp8_scorer.cuh"
 #include "many_fp8_summers.cuh"
 
@@ -18,9 +22,13 @@ DYNAMIC_SHARED(Shared);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_fp8(const __grid_constant__ Params p) {
   Shared& s = dynamic_shared<Shared>();
-  if (threadIdx.x < STAGES) s.full[threadIdx.x].init(128), s.empty[threadIdx.x].init(SUMMER_THREADS);
-  if (threadIdx.x == 0) s.logits_full.init(128), s.logits_empty.init(SUMMER_THREADS);
-  if (threadIdx.x == 1) s.counted.init(SUMMER_THREADS), s.task_summed.init(SUMMER_THREADS);
+  if (threadIdx.x < STAGES) {
+    s.full[threadIdx.x].init(TILE);
+    s.scaled[threadIdx.x].init(TILE);
+    s.empty[threadIdx.x].init(SUMMER_THREADS);
+  }
+  if (threadIdx.x == 32) s.logits_full.init(128), s.logits_empty.init(SUMMER_THREADS);
+  if (threadIdx.x == 64) s.counted.init(SUMMER_THREADS), s.task_summed.init(SUMMER_THREADS);
   Mbarrier::publish();
   const Turns turns = start_block(p, s.counts);
   if (!turns.left) return;
@@ -33,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_many_fp8(const _
     score_tasks(p, s, own_turns());
   } else {
     lower_registers<32>();
-    produce(p, s, own_turns());
+    if (warp_uniform(threadIdx.x % 128) < TILE) produce(p, s, own_turns());
+    else scale_tasks(p, s, own_turns());
   }
 }

@@ -115,7 +115,7 @@ DEVICE Softmax consume_left(const Params& p, Shared& s, float (&sums)[128], int 
 // It keeps its half of the last tile's stage, for the output.
 DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], Turns rest, int first_tile, int stop) {
   for (int tile = first_tile; tile < stop; ++tile) {
-    if (!CLUSTERED && tile == max(first_tile, stop - 3)) prefetch_next_task(p, rest);
+    if (!CLUSTERED && tile == max(first_tile, stop - 3)) prefetch_next_task(p, rest, fresh_thread() % 128);
     const TileFacts& facts = s.facts[tile % 4];
     const u64 weights = wgmma_descriptor(shared_address(s.stages[tile % 2][WEIGHTS]));
     s.weights_ready[tile % 2].wait(tile / 2);

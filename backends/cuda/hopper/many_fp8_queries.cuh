@@ -9,8 +9,9 @@ template <class Change> DEVICE uint4 each_pair(uint4 v, Change change) {
 // Turns what `copy_queries` has brought into the keys' types, in place. Each thread reads only its own copies.
 DEVICE void convert_queries(const Params& p, Shared& s) {
   const u32 thread = fresh_thread() % 128, chunk = thread % 8;
-  cp_async_wait_all();
   UNROLL_BY(1) for (int first = 0; first < QUERIES; first += 16) {
+    cp_async_wait<QUERIES / 16 - 1>();
+    cp_async_commit();  // an empty group, so that the next turn's wait reaches one further
     const int row = first + thread / 8;
     auto at = [&](int panel, int chunk) { return reinterpret_cast<uint4*>(s.queries[panel] + swizzled(row, chunk)); };
     uint4 q[PANELS];
@@ -21,6 +22,7 @@ DEVICE void convert_queries(const Params& p, Shared& s) {
     }
     if (!HALF) scale.settle<8>();
     __syncwarp();
+    // Scaling both of a pair at once saves an instruction on QueryScale::to_f16.
     auto scaled = [&](u32 pair) { return multiply_bf16(pair, pack_bf16(scale.up, scale.up)); };
     auto to_f16 = [&](u32 pair) { return HALF ? pair : pack_f16(bf16_low(scaled(pair)), bf16_high(scaled(pair))); };
     // ldmatrix gives a lane four adjacent fp8 values, so of each 16 values the even pairs go first.

@@ -8,7 +8,7 @@ DEVICE void score_tiles(Shared& s, Cursor& at, int tiles) {
   for (; tiles > 0; --tiles, at.advance()) {
     Logits logits;
     s.full[at.stage].wait(at.phase);
-    multiply_keys(s, own, at.stage, logits);
+    multiply_keys(s, own, at, logits);
     s.logits_empty.wait(at.tile() - 1);
     UNROLL for (int i = 0; i < 2 * OWN; i += 4) {
       float4* to = shared_pointer<float4>(shared_address(s.logits[i / 4]) + own.logits);

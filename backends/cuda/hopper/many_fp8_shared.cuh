@@ -37,7 +37,7 @@ struct Shared {
   __align__(8) u16 ratios[STAGES][4][TILE];
   KeyFactors key_factors[STAGES][TILE / 2];
   u8 pickers[STAGES][TILE];  // a bit for each token for which the row counts
-  Mbarrier full[STAGES], empty[STAGES], logits_full, logits_empty, counted;
+  Mbarrier full[STAGES], scaled[STAGES], empty[STAGES], logits_full, logits_empty, counted;
   Mbarrier task_summed;  // not a named barrier, across which racecheck reports hazards
   Counts counts;
 
@@ -48,6 +48,11 @@ struct Shared {
 struct Cursor : Ring<STAGES> {
   DEVICE u32 tile() const { return phase * STAGES + stage; }
 };
+
+// These replace a row's scales. Step i takes a sum from the scale of part i to that of part i + 2, or to none.
+DEVICE float4& steps_of(Shared& s, int stage, u32 key) {
+  return *reinterpret_cast<float4*>(s.stages[stage] + key * PITCH + SCALES_AT);
+}
 
 // Of a value for each query, those of this thread's queries 2 j and 2 j + 1.
 DEVICE float2 pair_of(const float* values, int j, u32 quad_lane) {

@@ -83,7 +83,7 @@ DEVICE void sum_tasks(const Params& p, Shared& s, Turns turns) {
     Sums sums = {};
     Softmax softmax;
     for (int left = own_tiles(s, turns); left > 0; --left, at.advance()) {
-      s.logits_full.wait(at.tile());  // and so the scorer has seen the stage full
+      s.logits_full.wait(at.tile());  // and so the scorer has seen the stage full and scaled
       const bool moves = softmax.weigh(s, at);
       add_values(s, at, sums, [&] {
         fence_async_proxy();

@@ -17,7 +17,7 @@ struct Query {
   }
 };
 
-// A warpgroup starts copying a task's queries. Eight threads share one, and each takes a chunk of each panel.
+// A warpgroup starts copying a task's queries, 16 to a group. Eight threads share one, and take a chunk of each panel.
 DEVICE void copy_queries(const Params& p, u8* panels, Task task) {
   const u32 thread = fresh_thread() % 128, chunk = thread % 8;
   UNROLL_BY(1) for (int first = 0; first < QUERIES; first += 16) {
@@ -27,10 +27,11 @@ DEVICE void copy_queries(const Params& p, u8* panels, Task task) {
       const u16* from = panel < DIM / 64 ? query.nope + 64 * panel : query.rope;
       cp_async16(shared_address(panels) + panel * PANEL_BYTES + swizzled(row, chunk), from + 8 * chunk);
     }
+    cp_async_commit();
   }
 }
 
-// A warpgroup brings a task's queries and picks into L2.
+// Brings a task's queries and picks into L2, in shares for `thread` 0 to 127.
 DEVICE void prefetch_task(const Params& p, Task task, u32 thread) {
   const Query query(p, task, thread / 2 % QUERIES);
   const int token = task.token;
@@ -40,8 +41,8 @@ DEVICE void prefetch_task(const Params& p, Task task, u32 thread) {
 }
 
 // This block's next task, or else the first of a block that starts about when this one ends.
-DEVICE void prefetch_next_task(const Params& p, Turns rest) {
-  const u32 thread = fresh_thread() % 128, successor = blockIdx.x + sm_count();
+DEVICE void prefetch_next_task(const Params& p, Turns rest, u32 thread) {
+  const u32 successor = blockIdx.x + sm_count();
   if (!rest.left && successor >= gridDim.x) return;
   prefetch_task(p, rest.left ? rest.task(p) : Task(p, successor), thread);
 }

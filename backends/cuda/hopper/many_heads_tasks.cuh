@@ -5,7 +5,8 @@
 //
 // With few heads, a task's queries are those of TOKENS neighbours, and its rows those that unite.cu has listed for them.
 // A mask keeps each token to its own picks. Generated constants, beside those of attend.cuh and tokens.cuh:
-//   QUERIES  of a task    TOKENS  of a task    CLUSTERED  whether a cluster shares a task's tiles (split-K)
+//   QUERIES  of a task    HEAD_BLOCKS  tasks of a token
+//   TOKENS   of a task    CLUSTERED    whether a cluster shares a task's tiles (split-K)
 #pragma once
 #include "attend.cuh"
 #include "unions.cuh"
@@ -31,14 +32,11 @@ struct Task {
   // Large batches go from the last token, since a prompt's later tokens have more rows.
   DEVICE Task(const Params& p, u32 number) {
     if (!CLUSTERED) number = count(p) - 1 - number;
-    const u32 head_blocks = TOKENS > 1 ? 1 : (u32(p.heads) + QUERIES - 1) / QUERIES;
-    token = number / head_blocks * TOKENS;
-    first_head = number % head_blocks * QUERIES;
+    token = number / HEAD_BLOCKS * TOKENS;
+    first_head = number % HEAD_BLOCKS * QUERIES;
   }
 
-  DEVICE static int count(const Params& p) {
-    return TOKENS > 1 ? group_count<TOKENS>(p) : int(p.rows) * ((int(p.heads) + QUERIES - 1) / QUERIES);
-  }
+  DEVICE static int count(const Params& p) { return TOKENS > 1 ? group_count<TOKENS>(p) : int(p.rows) * HEAD_BLOCKS; }
   DEVICE int token_at(int query) const { return TOKENS > 1 ? token + query / HEAD_ROWS : token; }
   DEVICE int head_at(int query) const { return TOKENS > 1 ? query % HEAD_ROWS : first_head + query; }
   DEVICE u16* output(const Params& p, int query) const {

@@ -196,6 +196,10 @@ template <bool ONCE> DEVICE u64 cache_policy() {
   return policy;
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// TMA does this for one lane after another. The address and the size are multiples of 16.
+DEVICE void prefetch_bytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
 DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 // Drops 128 aligned bytes from L2 unwritten. Their values are then undefined.
 DEVICE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
@@ -209,6 +213,11 @@ DEVICE void cp_async16_or_zeros(u32 to, const void* from, bool zeros) {
 }
 DEVICE void cp_async4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+// Makes a group of this thread's copies since the last. Waiting leaves the latest PENDING groups in flight.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -276,7 +285,8 @@ DEVICE void store_if(bool wanted, float* to, float value) {
                : "memory");
 }
 
-// Orders ordinary shared-memory accesses with those of the tensor cores and TMA.
+// Orders ordinary shared-memory accesses with those of the tensor cores and TMA. An mbarrier does not: an arrival can
+// overtake a load. So a ring that TMA refills needs this, unless its readers use all that they load before they arrive.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The offset of a 16-byte chunk among 128-byte rows, swizzled as wgmma reads it and free of bank conflicts.
@@ -417,7 +427,8 @@ DEVICE u64 wgmma_descriptor(u32 address, u32 panel_bytes = 16) {
 DEVICE u64 wgmma_block_descriptor(u32 address, u32 column_bytes) {
   return u64(column_bytes >> 4) << 32 | (128 >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
-DEVICE u64 wgmma_advance(u64 operand, u32 bytes) { return operand >> 32 << 32 | (u32(operand) + (bytes >> 4)); }
+// In 64 bits this is one instruction for each MMA. A change to the low half alone compiles to three.
+DEVICE u64 wgmma_advance(u64 operand, u32 bytes) { return operand + (bytes >> 4); }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

@@ -98,6 +98,7 @@ for _name, _setup in {
 }.items():
     _setup = replace(_setup, heads=72, topk=460)
     GROUP.add(f"split-{_name}-72-heads", attends, _setup, Step([573, -1, 70, 0], 3), True, True)
+GROUP.add("split-fp8-128-heads", attends, Setup(heads=128, topk=460), Step([573, -1, 70], 2), True, True)
 GROUP.add("invariant-raw-72-heads", attends, Setup(latent="fp8_raw", heads=72, batch_invariant=True))
 GROUP.add("sink", attends, _SETUP, BRIEF, True, False)
 GROUP.add("lse", attends, _SETUP, BRIEF, False, True)
@@ -116,9 +117,10 @@ def _with_spare_rows(subject: Subject, setup: Setup, rows: int) -> None:
 for _format, _heads, _rows in itertools.product(("fp8", "plain"), (8, 16), (70, 140)):
     _setup = replace(_SETUP, latent=_format, heads=_heads)
     GROUP.add(f"{_rows}-rows-{_format}-{_heads}-heads", _with_spare_rows, _setup, _rows)
-for _heads, _rows in ((8, 1060), (16, 1060), (32, 24), (32, 140), (64, 24), (64, 140)):
+for _heads, _rows in ((8, 1060), (16, 1060), *itertools.product((32, 48, 64), (24, 140)), (128, 70)):
     GROUP.add(f"{_rows}-rows-fp8-{_heads}-heads", _with_spare_rows, replace(_SETUP, heads=_heads), _rows)
 for _rows in (24, 140):
+    GROUP.add(f"{_rows}-rows-plain-64-heads", _with_spare_rows, Setup(latent="plain", heads=64), _rows)
     GROUP.add(f"{_rows}-rows-fp16-64-heads", _with_spare_rows, Setup(dtype=torch.float16, heads=64), _rows)
 
 
