@@ -91,30 +91,36 @@ def test_reading_maxima_first_changes_no_pick(hopper, keys):
 
 # Functions of ptx.cuh, and what to prefetch at their start. That clogs the queue which shared memory's loads take.
 CLOGS = {
-    "DEVICE void prefetch(const void* address) {": "(u64)address ^ 8 * i",
-    "DEVICE void wait(int phase) {": "CLOG + 128 * (16 * (threadIdx.x % 32) + i)",
+    "prefetch": ("DEVICE void prefetch(const void* address) {", "(u64)address ^ 8 * i"),
+    "wait": ("DEVICE void wait(int phase) {", "CLOG + 128 * (16 * (threadIdx.x % 32) + i)"),
 }
 
 
 def clogged(function):
     """Within this, each kernel's launch is that of a build in which `function` clogs the queue."""
-    clog = f'UNROLL for (int i = 0; i < 16; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"({CLOGS[function]}));'
+    opening, address = CLOGS[function]
+    clog = f'UNROLL for (int i = 0; i < 16; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"({address}));'
 
     class Clogged(Program):
         def texts(self):
             kernel, headers = super().texts()
-            before, after = headers["ptx.cuh"].split(function)
+            before, after = headers["ptx.cuh"].split(opening)
             before = before.replace("#pragma once", "#pragma once\n__device__ char CLOG[1 << 16];")
-            return kernel, headers | {"ptx.cuh": before + function + clog + after}
+            return kernel, headers | {"ptx.cuh": before + opening + clog + after}
 
     launch, twin = Program.launch, functools.cache(lambda own: Clogged(own.source, own.arch, own.constants))
     return mock.patch.object(Program, "launch", lambda program, *arguments: launch(twin(program), *arguments))
 
 
-@pytest.mark.parametrize("function", CLOGS, ids=["prefetch", "wait"])
-@pytest.mark.parametrize("row", ["3", "6", "8", "10", "slot-table"])
-def test_tma_never_overwrites_a_stage_that_is_still_being_read(hopper, row, function):
-    workload = WORKLOADS[row]
+@pytest.mark.parametrize(
+    ("function", "row", "slot_table"),
+    [
+        *((function, "10", slot_table) for function in CLOGS for slot_table in (False, True)),
+        *(("wait", row, False) for row in ("1", "3", "6", "8", "small-dp", "prefill-h16")),
+    ],
+)
+def test_tma_never_overwrites_a_stage_that_is_still_being_read(hopper, function, row, slot_table):
+    workload = dataclasses.replace(WORKLOADS[row], slot_table=slot_table)
     stages = Stages(WorkloadData(workload, SharedCaches(hopper, sum(workload.pages)), copies=1), "native")
     stages.check()
     picks, out = stages.picks[0].clone(), stages.outs[0].clone()

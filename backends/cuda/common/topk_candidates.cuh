@@ -34,7 +34,7 @@ DEVICE u32 passing(const float* scores, float threshold) {
   return __funnelshift_r(bits, bits, 4 * threadIdx.x);  // undoes the lane's own start
 }
 
-// Lane b gets the `own` of the cluster's block b, or 0 past the last.
+// Lane b gets the `own` of the cluster's block b, or 0 past the last. A barrier parts two calls, since one warp sends.
 DEVICE int exchange(Block& block, int own, int blocks) {
   const int lane = threadIdx.x % 32, turn = block.exchanges++;
   int (&counts)[CLUSTER] = block.s.counts[turn % 2];  // another block can be one turn ahead
@@ -151,6 +151,7 @@ DEVICE Candidates find_candidates(Block& block, const Row& row, int k, int block
       return {count, sort_key(threshold.value) + !threshold.tied};
     }
     if (count > CAPACITY && threshold.tied) {  // now each block can tell how many of its ties are wanted
+      __syncthreads();
       const int theirs = blocks > 1 ? exchange(block, own.ties, blocks) : threadIdx.x % 32 ? 0 : own.ties;
       count -= __reduce_add_sync(ALL_LANES, theirs);
       most_ties = max(0, k - count - sum_before_own_block(theirs));

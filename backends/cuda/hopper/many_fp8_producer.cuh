@@ -23,7 +23,8 @@ DEVICE void prefetch_successor_rows(const Params& p) {
   const u32 successor = blockIdx.x + sm_count();
   if (CLUSTERED || TOKENS > 1 || successor >= gridDim.x) return;
   const Picks picks(p, Task(p, successor).token);
-  prefetch_bytes(picks.row(picks.look_up(picks.read(fresh_thread() % TILE))), ROW_BYTES);
+  const u8* row = picks.row(picks.look_up(picks.read(fresh_thread() % TILE)));
+  if (row != ZERO_ROW) prefetch_bytes(row, ROW_BYTES);
 }
 
 DEVICE void produce(const Params& p, Shared& s, Turns turns) {
@@ -31,7 +32,7 @@ DEVICE void produce(const Params& p, Shared& s, Turns turns) {
   for (Cursor at; turns.left; turns = turns.rest()) {
     const auto rows = rows_of(p, turns.task(p).token);
     if (CLUSTERED) s.counted.wait(0);
-    int index = threadIdx.x % TILE + (CLUSTERED ? Share(s.counts, turns).first * TILE : 0);
+    int index = warp_first + threadIdx.x % 32 + (CLUSTERED ? Share(s.counts, turns).first * TILE : 0);
     int position = rows.read(index + TILE);
     for (auto found = rows.look_up(rows.read(index));; index += TILE, at.advance()) {
       const u8* row = rows.row(found);

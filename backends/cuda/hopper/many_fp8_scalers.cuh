@@ -26,8 +26,10 @@ DEVICE void scale_row(Shared& s, int stage, u32 key) {
 DEVICE void scale_tasks(const Params& p, Shared& s, Turns turns) {
   s.counted.wait(0);
   for (Cursor at; turns.left; turns = turns.rest()) {
-    for (int left = own_tiles(s, turns); left > 0; --left, at.advance()) {
-      UNROLL_BY(1) for (u32 thread = fresh_thread() % TILE; !CLUSTERED && left == 2 && thread < 128; thread += TILE)
+    const int tiles = own_tiles(s, turns);
+    for (int left = tiles; left > 0; --left, at.advance()) {
+      const bool ends_soon = !CLUSTERED && left == min(tiles, 2);
+      UNROLL_BY(1) for (u32 thread = fresh_thread() % TILE; ends_soon && thread < 128; thread += TILE)
         prefetch_next_task(p, turns.rest(), thread);
       s.full[at.stage].wait(at.phase);
       scale_row(s, at.stage, threadIdx.x % TILE);

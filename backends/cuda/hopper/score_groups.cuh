@@ -36,7 +36,7 @@ DEVICE uint2 own_share(const int (&stops)[4], u32 first, u32 subtiles, bool few_
 constexpr int CACHED_KEYS = 128 << 10;
 constexpr int LONG_SHARE = 128;  // subtiles, which repay quantising the queries twice
 
-// Calls `visit(group)` for each of the block's groups.
+// Calls `visit(group)` for each piece of a group that falls to the block.
 template <class Visit> DEVICE void find_groups(const Params& p, int pass, Visit visit) {
   const Tokens& tokens = p.tokens;
   const int lane = threadIdx.x % 32, max_tokens = tokens.max_tokens;

@@ -20,7 +20,7 @@ constexpr bool ONLY_TMA = TMA && TABLE_PAGE > 1;
 
 constexpr int PANELS = PLAIN_KEYS ? 2 : 1, KEY_PANEL = SUBTILE * 128, QUERY_PANEL = COLUMNS * 128;  // bytes
 
-// The piece of a group's work that falls to this block.
+// A piece of a group's work that falls to this block.
 struct Group {
   int token, members, first_key, stop_key, row_length;  // after the block's last, the token is -1
   const Entry* table;
