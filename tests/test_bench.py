@@ -14,7 +14,7 @@ import torch
 from support.workloads import BLOCKS, POOLED, VERIFY, WINDOWED, WITHIN
 
 import portable_nsa as nsa
-from portable_nsa.bench import floor, overheads, report, suite, summary, workloads
+from portable_nsa.bench import floor, overheads, report, suite, summary, timing, workloads
 from portable_nsa.bench import providers as bench_providers
 from portable_nsa.bench.data import GPU_PAGES, SharedCaches, WorkloadData
 from portable_nsa.bench.stages import Stages
@@ -368,3 +368,15 @@ def test_graph_timing_on_a_gpu():
     result = Stages(WorkloadData(workload, SharedCaches(torch.device("cuda", 0), pages=1024)), "native").measure()
     assert 0 < result["us"]["attend"] < result["us"]["total"] < 10_000
     assert 0 < result["scratch_bytes"] < 256 << 20
+
+
+@pytest.mark.parametrize(("options", "rests"), [({}, [mock.call(pytest.approx(0.15))]), ({"rest": False}, [])])
+def test_the_card_rests_three_times_as_long_as_a_timing_took(options, rests):
+    event = mock.Mock(**{"elapsed_time.return_value": 50.0})  # milliseconds
+    with (
+        mock.patch.multiple(torch.cuda, Event=lambda **_: event, current_device=int, synchronize=mock.DEFAULT),
+        mock.patch.multiple(timing, capture=mock.DEFAULT, _flush_buffer=mock.DEFAULT),
+        mock.patch.object(time, "sleep") as sleep,
+    ):
+        assert timing.time_us([print, print], torch.device("cuda"), **options) == 25_000
+    assert sleep.call_args_list == rests

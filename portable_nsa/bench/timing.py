@@ -1,4 +1,4 @@
-"""How the benchmark times: graph replay, a cold L2 cache, and the median."""
+"""How the benchmark times: graph replay, a cold L2 cache, a rested card, and the median."""
 
 import functools
 import statistics
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 REPEATS = 9
+# The idle time after a timing, against its length. Without it, the card's power limit slows the next by up to 12%.
+REST = 3
 _FLUSH_BYTES = 512 << 20  # twice the largest last-level cache of a supported GPU
 
 Call = Callable[[], object]
 
 
-def time_us(calls: Sequence[Call], device: torch.device | None = None) -> float:
+def time_us(calls: Sequence[Call], device: torch.device | None = None, *, rest: bool = True) -> float:
     """Median microseconds for one of `calls`, which share one graph. Give each call cache rows of its own.
 
     `device` is the current GPU by default. A CPU has no graphs, so there the calls run as they are.
@@ -30,6 +32,8 @@ def time_us(calls: Sequence[Call], device: torch.device | None = None) -> float:
         graph.replay()
         end.record()
     torch.cuda.synchronize()
+    if rest:
+        time.sleep(REST * spans[0][0].elapsed_time(spans[-1][1]) / 1e3)
     return statistics.median(start.elapsed_time(end) for start, end in spans) * 1e3 / len(calls)
 
 

@@ -59,7 +59,7 @@ def measure(device: torch.device, candidate: Candidate, cell: Cell, best_us: flo
         once = host_us(functools.partial(_wait, device, calls[0]), device, repeats=1)
         if once > max(_LONG_US, _HOPELESS * best_us):
             return once
-    return time_us(calls, device)
+    return time_us(calls, device, rest=False)
 
 
 class _Caches(SharedCaches):

@@ -1,0 +1,13 @@
+"""`portable-nsa bench` with 150 replays to a timing and no rest, so that heavy rows run at the card's power limit.
+
+python -m tools.sustained [the options of bench]
+"""
+
+import sys
+
+from portable_nsa.bench import timing
+from portable_nsa.cli import main
+
+if __name__ == "__main__":
+    timing.REPEATS, timing.REST = 150, 0
+    sys.exit(main(["bench", *sys.argv[1:]]))
