@@ -12,7 +12,7 @@ pytest.importorskip("cuda.bindings")
 from support.hopper import H100, KERNELS, launches, run_layer
 
 import portable_nsa as nsa
-from portable_nsa.backends.cuda.common import topk
+from portable_nsa.backends.cuda.common import attend, topk
 from portable_nsa.backends.cuda.hopper import provider, score
 from portable_nsa.backends.cuda.jit.program import Program
 from portable_nsa.bench.workloads import WORKLOADS
@@ -37,6 +37,18 @@ def test_conformance_has_prompts_on_both_sides_of_the_widened_copy(case, kernels
     with launches() as programs, contextlib.suppress(Mismatch):  # nothing runs, so only the launches count
         execute(dataclasses.replace(CASES[f"attend/neighbours-{case}"], size=Size.SMALL), "cpu", "hopper")
     assert {each.name for each in programs} - {"store"} == kernels
+
+
+@pytest.mark.parametrize(("case", "kernel"), [("", "attend_many_heads"), ("-free-scales", "attend_many_fp8")])
+def test_conformance_has_prompts_that_end_in_a_wave_of_lone_blocks(case, kernel):
+    case = dataclasses.replace(CASES[f"attend/neighbours-long-prompts-72-heads{case}"], size=Size.SMALL)
+    with (
+        launches() as programs,
+        mock.patch.object(attend.PARAMS, "packer", wraps=attend.PARAMS.packer) as packer,
+        contextlib.suppress(Mismatch),
+    ):
+        execute(case, "cpu", "hopper")
+    assert (programs[-1].name, packer.call_args.kwargs["lone_blocks"]) == (kernel, H100.units)
 
 
 @pytest.mark.parametrize(("heads", "queries"), [(9, 16), (24, 32), (40, 48), (64, 64), (72, 48), (96, 48), (128, 64)])
@@ -79,6 +91,8 @@ def blocks_launched(config, requests, new):
         (16, 1, 1024, {"attend_many_heads": 132, "attend_few_heads": 1024}),  # which has no registers for a loop
         (128, 1, 528, {"attend_many_heads": 132}),
         (128, 1, 529, {"attend_many_heads": 264}),  # no block has more than eight tasks
+        (128, 1, 2112, {"attend_many_heads": 4 * 132}),
+        (128, 1, 2178, {"attend_many_heads": 4 * 132 + 132}),  # the last wave has one task each
         (128, 132, 4, {"attend_many_fp8": 1056}),
     ],
 )

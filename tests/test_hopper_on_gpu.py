@@ -149,6 +149,22 @@ def test_logits_too_large_to_hold_a_scale_stay_exact(hopper, device, heads, gain
     assert ((outs[1] - outs[0]).norm(dim=1) / outs[0].norm(dim=1)).max() < 0.01
 
 
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize("gain", [1e3, 1e6])
+def test_huge_logits_that_tie_get_equal_weights_in_every_tile(hopper, heads, gain):
+    config, generator = nsa.Config.preset("glm-5", tp=64 // heads), torch.Generator(hopper).manual_seed(0)
+    latent = torch.randn(512, 576, generator=generator, device=hopper).bfloat16()
+    q = torch.zeros(512, heads, 576, dtype=torch.bfloat16, device=hopper)
+    latent[:, -1], q[..., -1] = gain, gain * (1 + torch.rand(512, heads, generator=generator, device=hopper))
+    attn = nsa.SparseAttention(config, device=hopper, kernels={"attend": "hopper"})
+    cache = nsa.Cache.allocate(config, 8, latent_format="plain", device=hopper)
+    plan = attn.plan(nsa.Batch.extend(torch.arange(8, device=hopper)[None], [0], [512]))
+    attn.store(plan, cache, latent, None)
+    out = attn.attend(plan, cache, q, torch.arange(512, device=hopper).expand(512, -1)).double()
+    means = (latent[:, :512].double().cumsum(0) / torch.arange(1, 513, device=hopper)[:, None])[:, None]
+    assert ((out - means).norm(dim=2) / means.norm(dim=2)).max() < 0.01
+
+
 @pytest.mark.parametrize("tp", [8, 1])
 def test_a_windows_bits_do_not_depend_on_its_slots(hopper, tp):
     config, generator = nsa.Config.preset("deepseek-v4", tp), torch.Generator(hopper).manual_seed(0)

@@ -33,7 +33,7 @@ PARAMS = Struct(
     const int* starts; int* unions; i64 union_tokens, union_rows;
     Tokens window_tokens; Tokens step_tokens;
     const Either<FP8, u8, u16>* window_latent; i64 window_page_stride, window_row_stride, window_slots, step_slots;
-    i64 rows, heads, limit; float scale, union_worth;
+    i64 rows, heads, limit, lone_blocks; float scale, union_worth;
     """,
     TOKENS,
 )
@@ -43,6 +43,8 @@ MOST_HEADS = 32  # each 16 gather the rows again, so past this a kernel for many
 _INVARIANT_TEAMS = 8  # that share a token's picks under `batch_invariant`: more suit one user, and fewer a prefill
 # The tasks of a block, as in many_heads_tasks.cuh. More gain little, and lose where other kernels hold multiprocessors.
 _MOST_TURNS = 8
+# After this many, multiprocessors are about a task apart. A last wave of blocks with one task each then evens them out.
+_DRIFTING_TURNS = 32
 _PITCHES = {"plain": 1184, "fp8": 656, "fp8_raw": 608}  # of a row in a ring, at most
 
 
@@ -212,13 +214,14 @@ class Attend:
                 widen = many.widen.variant(arch, **common)
                 kernel = many.kernel(arch, common, heads, widened=True) if alone else kernel
         groups, words = -(-call.limit // lists.tokens), lists.words
-        group_blocks, blocks = groups, rows * blocks
+        group_blocks, blocks, lone_blocks = groups, rows * blocks, 0
         if support.is_mostly_prompts(call.limit, call.tokens.limits):
             group_blocks = _blocks_for(groups, units)
             if is_few and sharing and kernel.constants["LOOPED"]:
                 blocks = _blocks_for(blocks, units * kernel.constants["BLOCKS"])
             elif not is_few and cluster == 1:
-                blocks = _blocks_for(blocks, units)
+                lone_blocks = units if blocks > _DRIFTING_TURNS * units else 0
+                blocks = _blocks_for(blocks - lone_blocks, units) + lone_blocks
         pack = PARAMS.packer(
             *("tokens", "latent", "starts", "unions", "q_nope", "q_rope", "picks", "sink", "out", "lse"),
             **strides(cache.latent_pages, "page_stride", "row_stride"),
@@ -232,6 +235,7 @@ class Attend:
             rows=rows,
             heads=heads,
             limit=call.limit,
+            lone_blocks=lone_blocks,
             scale=call.scale,
             union_tokens=lists.tokens,
             union_rows=lists.rows,

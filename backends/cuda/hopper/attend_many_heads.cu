@@ -3,7 +3,8 @@
 // A task is one token's 64 heads, and its picks in tiles of 64. A block's three warpgroups are specialised. The producer
 // fills two stages. The left consumer multiplies the queries by a tile, takes the softmax and sums the left 256 values;
 // the right consumer takes its weights and sums the right 256. Each half of a stage is handed over and back by itself,
-// so that a refill starts as early as it can.
+// so that a refill starts as early as it can. The right consumer hands back a task's last stage, which takes the
+// output.
 //
 //   producer --full[LEFT], full[RIGHT]--> left consumer --weights_ready--> right consumer
 //     ^  ^-----------empty[LEFT]---------------'                                 |
@@ -28,91 +29,82 @@ DEVICE void add_values(float (&sums)[128], const Weights& weights, const u8* fir
   else wgmma_bf16_n_major(sums, weights, values, 1);
 }
 
-DEVICE void await_half(Shared& s, int tile, int half) {
-  s.full[tile % 2][half].wait(tile / 2);
+// Waits for a tile's left half, and says whether the right one has landed too.
+DEVICE bool await_left_half(Shared& s, int tile) {
+  s.full[tile % 2][LEFT].wait(tile / 2);
+  const bool is_whole = __all_sync(ALL_LANES, s.full[tile % 2][RIGHT].has_completed(tile / 2));
   fence_async_proxy();  // in the producer it would wait for the loads in flight
+  return is_whole;
 }
 
-// Index i of the products is of head i / 2 % 2.
-DEVICE void multiply_keys(Shared& s, int tile, float (&dots)[32]) {
+// The tensor cores run dry during a fence, so a tile that was whole is spared the second.
+DEVICE void multiply_keys(Shared& s, int tile, bool is_whole, Logits& products) {
+  const u64 queries = wgmma_descriptor(shared_address(s.queries));
+  const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2]));
   UNROLL for (int half = LEFT; half <= RIGHT; ++half) {
-    await_half(s, tile, half);
+    if (half == RIGHT && !is_whole) s.full[tile % 2][RIGHT].wait(tile / 2), fence_async_proxy();
     wgmma_fence();
-    const u64 queries = wgmma_descriptor(shared_address(s.queries));
-    const u64 keys = wgmma_descriptor(shared_address(s.stages[tile % 2]));
     UNROLL for (int k = 16 * half; k < (half == LEFT ? 16 : 4 * PANELS); ++k) {
       const int offset = k / 4 * PANEL_BYTES + k % 4 * 32;
       const u64 a = wgmma_advance(queries, offset), b = wgmma_advance(keys, offset);
-      if (HALF) wgmma_f16(dots, a, b, k > 0);
-      else wgmma_bf16(dots, a, b, k > 0);
+      if (HALF) wgmma_f16(products, a, b, k > 0);
+      else wgmma_bf16(products, a, b, k > 0);
     }
     wgmma_commit();
   }
   wgmma_wait<0>();
-  pin(dots);
-  named_sync(LEFT_CONSUMER, 128);  // no warp reads the keys any more, so the weights may overwrite some
+  pin(products);
 }
 
-DEVICE Softmax consume_left(const Params& p, Shared& s, float (&sums)[128], int first_tile, int stop) {
-  const int quad_lane = threadIdx.x % 4;
-  const float scale = p.scale * LOG2_E;
-  Softmax softmax;
-  auto &base = softmax.base, &total = softmax.total;
+// Starts each 16 keys' MMA while later keys are still weighed. The right consumer is woken before the last.
+DEVICE void add_left_values(Shared& s, int tile, bool is_last, Softmax& softmax, float (&sums)[128]) {
+  u32 weights[4][4];
+  auto add = [&](int k) {
+    wgmma_fence();
+    add_values(sums, weights[k], s.stages[tile % 2][0], k);
+    if (k < 3) scheduling_barrier();
+  };
+  softmax.weigh(0, weights[0]);
+  add(0);
+  float* rescales = s.facts[tile % 4].rescales;
+  if (threadIdx.x % 4 == 0) rescales[head_of(0)] = softmax.factors[0], rescales[head_of(1)] = softmax.factors[1];
+  if (is_last) s.queries_empty.arrive();
+  softmax.weigh(1, weights[1]);
+  add(1);
+  softmax.weigh(2, weights[2]);
+  named_sync(LEFT_CONSUMER, 128);  // no warp reads the keys any more, so the weights may overwrite some
+  UNROLL for (int k = 0; k < 4; ++k) {
+    if (k == 3) softmax.weigh(3, weights[3]);
+    stmatrix(matrix_row(s.stages[tile % 2][WEIGHTS], k), weights[k]);
+  }
+  add(2);
+  fence_async_proxy();
+  s.weights_ready[tile % 2].arrive();
+  add(3);
+  wgmma_commit();
+}
 
+// Neither consumer hands back the last tile's stage here.
+DEVICE void consume_left(const Params& p, Shared& s, Softmax& softmax, float (&sums)[128], int first_tile, int stop) {
+  bool is_whole = false;
+  auto prepare = [&](int tile) {
+    if (tile == stop) return;
+    is_whole = await_left_half(s, tile);
+    softmax.prepare(s.facts[tile % 4]);
+  };
+  prepare(first_tile);
   for (int tile = first_tile; tile < stop; ++tile) {
-    TileFacts& facts = s.facts[tile % 4];
-    float x[32], top[2] = {NEG_INF, NEG_INF};
-    multiply_keys(s, tile, x);
-    if (tile + 1 == stop) s.queries_empty.arrive();
-    const u32 picked = TOKENS > 1 ? facts.masks[threadIdx.x / 32 * 4 + quad_lane] : ~0u;
-    UNROLL for (int column = 0; column < 8; ++column) {
-      const float2 bias = reinterpret_cast<const float2*>(facts.biases)[4 * column + quad_lane];
-      UNROLL for (int i = 4 * column; i < 4 * column + 4; ++i) {
-        x[i] = fmaf(x[i], scale, i % 2 ? bias.y : bias.x);
-        if (!(picked >> i & 1)) x[i] = NEG_INF;
-        top[i / 2 % 2] = fmaxf(top[i / 2 % 2], x[i]);
-      }
-    }
-    float factors[2] = {1, 1};
-    if (__any_sync(ALL_LANES, top[0] - base[0] > HEADROOM || top[1] - base[1] > HEADROOM)) {
-      UNROLL for (int h = 0; h < 2; ++h) {
-        const float moved = fmaxf(base[h], lanes_max<1, 2>(top[h]) - LEVEL);
-        factors[h] = exp2_fast(base[h] - moved);
-        base[h] = moved;
-        total[h] *= factors[h];
-      }
-      rescale(sums, factors[0], factors[1]);
-    }
-    if (quad_lane == 0) {
-      facts.rescales[head_of(0)] = factors[0];
-      facts.rescales[head_of(1)] = factors[1];
-    }
-    pin(sums);
-    // Each 16 keys' MMA starts while later keys are still weighed.
-    UNROLL for (int k = 0; k < 4; ++k) {
-      u32 weights[4];
-      UNROLL for (int i = 8 * k; i < 8 * k + 8; i += 2) {
-        const int h = i / 2 % 2;
-        asm volatile("" : "+f"(x[i]), "+f"(x[i + 1]));  // keeps this behind the MMAs before it
-        const float a = exp2_fast(x[i] - base[h]), b = exp2_fast(x[i + 1] - base[h]);
-        total[h] = a + (b + total[h]);
-        weights[i / 2 % 4] = pack_weights(a, b);
-      }
-      stmatrix(matrix_row(s.stages[tile % 2][WEIGHTS], k), weights);
-      wgmma_fence();
-      add_values(sums, weights, s.stages[tile % 2][0], k);
-    }
-    wgmma_commit();
-    fence_async_proxy();
-    s.weights_ready[tile % 2].arrive();
+    Logits products;
+    multiply_keys(s, tile, is_whole, products);
+    softmax.settle(s.facts[tile % 4], products, p.scale * LOG2_E, sums);
+    add_left_values(s, tile, tile + 1 == stop, softmax, sums);
+    prepare(tile + 1);  // behind those MMAs
     wgmma_wait<0>();
     pin(sums);
-    s.empty[tile % 2][LEFT].arrive();
+    if (tile + 1 < stop) s.empty[tile % 2][LEFT].arrive();
   }
-  return softmax;
 }
 
-// It keeps its half of the last tile's stage, for the output.
 DEVICE void consume_right(const Params& p, Shared& s, float (&sums)[128], Turns rest, int first_tile, int stop) {
   for (int tile = first_tile; tile < stop; ++tile) {
     if (!CLUSTERED && tile == max(first_tile, stop - 3)) prefetch_next_task(p, rest, fresh_thread() % 128);
@@ -140,7 +132,7 @@ template <int SIDE> DEVICE void consume(const Params& p, Shared& s, Turns turns)
     released = tile;
     float sums[128] = {};
     Softmax softmax;
-    if (SIDE == LEFT) softmax = consume_left(p, s, sums, tile, stop);
+    if (SIDE == LEFT) consume_left(p, s, softmax, sums, tile, stop);
     else consume_right(p, s, sums, turns.rest(), tile, stop);
     const Task task = Turns{opaque(turns.left)}.task(p);  // found again, so that it holds no register meanwhile
     if (SIDE == LEFT) publish_softmax(p, s, task, softmax);

@@ -18,11 +18,10 @@ DEVICE void copy_rows(Shared& s, int stage, int warp_first) {
   }
 }
 
-// The first tile of a block that starts about when this one ends.
+// Those of its first tile.
 DEVICE void prefetch_successor_rows(const Params& p) {
-  const u32 successor = blockIdx.x + sm_count();
-  if (CLUSTERED || TOKENS > 1 || successor >= gridDim.x) return;
-  const Picks picks(p, Task(p, successor).token);
+  if (CLUSTERED || TOKENS > 1 || !has_successor()) return;
+  const Picks picks(p, successors_task(p).token);
   const u8* row = picks.row(picks.look_up(picks.read(fresh_thread() % TILE)));
   if (row != ZERO_ROW) prefetch_bytes(row, ROW_BYTES);
 }

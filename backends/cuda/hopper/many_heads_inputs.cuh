@@ -40,11 +40,12 @@ DEVICE void prefetch_task(const Params& p, Task task, u32 thread) {
   if (TOKENS == 1 && token < p.limit && 32 * thread < p.width) prefetch(p.picks + token * p.picks_stride + 32 * thread);
 }
 
-// This block's next task, or else the first of a block that starts about when this one ends.
+// A block's successor starts about when it ends.
+DEVICE bool has_successor() { return blockIdx.x + sm_count() < gridDim.x; }
+DEVICE Task successors_task(const Params& p) { return {p, first_task_of(p, blockIdx.x + sm_count())}; }
+
 DEVICE void prefetch_next_task(const Params& p, Turns rest, u32 thread) {
-  const u32 successor = blockIdx.x + sm_count();
-  if (!rest.left && successor >= gridDim.x) return;
-  prefetch_task(p, rest.left ? rest.task(p) : Task(p, successor), thread);
+  if (rest.left || has_successor()) prefetch_task(p, rest.left ? rest.task(p) : successors_task(p), thread);
 }
 
 // A group's list, read as a token's Picks are.

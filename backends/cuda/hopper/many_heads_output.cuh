@@ -1,13 +1,8 @@
 // How the consumers of attend_many_heads.cu turn a task's sums into its output.
 #pragma once
-#include "many_heads_shared.cuh"
+#include "many_heads_softmax.cuh"
 
-constexpr int HALF_BYTES = DIM, OUTPUT_PITCH = HALF_BYTES + 16;  // of a head's output. The padding avoids bank conflicts
-
-// Of this thread's two heads. Each lane of a quad has a term of the totals.
-struct Softmax {
-  float base[2] = {NO_BASE, NO_BASE}, total[2] = {};
-};
+constexpr int OUTPUT_BYTES = 2 * DIM, OUTPUT_PITCH = OUTPUT_BYTES + 16;  // of a head. The padding avoids bank conflicts
 
 DEVICE void publish_softmax(const Params& p, Shared& s, Task task, const Softmax& softmax) {
   UNROLL for (int h = 0; h < 2; ++h) {
@@ -18,34 +13,21 @@ DEVICE void publish_softmax(const Params& p, Shared& s, Task task, const Softmax
   }
 }
 
-// Each consumer's half of the output passes in turn through the right half of the last tile's stage, from which TMA
-// stores it. The left consumer, and the left half, meanwhile go on to the next task.
+// The output passes through the last tile's stage, from which the right consumer has TMA store it. The left consumer
+// meanwhile goes on to the next task.
 DEVICE void write_output(const Params& p, Shared& s, float (&sums)[128], Task task, int last_tile, int half) {
   rescale(sums, s.normalisers[head_of(0)], s.normalisers[head_of(1)]);
   decline_unless_finite(p, task, sums);
   const u32 thread = fresh_thread(), row = warp_first_row(thread) + thread % 16;
-  const u32 own = shared_address(s.stages[last_tile % 2][4]) + row * OUTPUT_PITCH;
-  auto stage = [&] {
-    const u32 first = own + thread % 32 / 16 * 16;
-    UNROLL for (int k = 0; k < 16; ++k) {
-      u32 packed[4];
-      UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_output(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
-      stmatrix(first + 32 * k, packed);
-    }
-    fence_async_proxy();
-  };
-  auto store = [&](int staged) {
-    if (thread % 32 < 16 && task.has(p, row)) tma_store(task.output(p, row) + staged * DIM / 2, own, HALF_BYTES);
-  };
-  if (half == LEFT) stage();
+  const u32 own = shared_address(s.stages[last_tile % 2]) + row * OUTPUT_PITCH;
+  UNROLL for (int k = 0; k < 16; ++k) {
+    u32 packed[4];
+    UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack_output(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]);
+    stmatrix(own + half * OUTPUT_BYTES / 2 + thread % 32 / 16 * 16 + 32 * k, packed);
+  }
+  fence_async_proxy();
   named_sync_across_branches(BOTH_CONSUMERS, 256);
-  if (half == LEFT) return;
-  store(LEFT);
-  tma_wait_until_read();
-  __syncwarp();
-  stage();
-  __syncwarp();
-  store(RIGHT);
+  if (half == RIGHT && thread % 32 < 16 && task.has(p, row)) tma_store(task.output(p, row), own, OUTPUT_BYTES);
 }
 
 // For a task with no tile, which has had no stage.
@@ -57,10 +39,10 @@ DEVICE void write_zeros(const Params& p, Task task) {
   }
 }
 
-// The right consumer hands that half back.
+// The right consumer hands that stage back.
 DEVICE void release_output(Shared& s, int last_tile) {
   tma_wait_until_read();
-  s.empty[last_tile % 2][RIGHT].arrive();
+  UNROLL for (Mbarrier& half : s.empty[last_tile % 2]) half.arrive();
 }
 
 // In a cluster, in place of write_output.

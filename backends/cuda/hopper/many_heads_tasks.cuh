@@ -47,25 +47,34 @@ struct Task {
   }
 };
 
+// The grid's last blocks take one of the last tasks each, and the others are dealt the rest.
+DEVICE u32 lone_blocks(const Params& p) { return CLUSTERED || TOKENS > 1 ? 0 : p.lone_blocks; }
+DEVICE u32 dealt_blocks(const Params& p) { return gridDim.x - lone_blocks(p); }
+DEVICE u32 first_task_of(const Params& p, u32 block) {
+  return block < dealt_blocks(p) ? block : Task::count(p) - gridDim.x + block;
+}
+
 // A bit for each turn in which the block still has a task. Dealing to and fro evens out a prompt's.
 struct Turns {
   u32 left;
 
-  DEVICE static u32 number(int turn) {
-    return CLUSTERED ? cluster_index() : turn * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  DEVICE static u32 number(const Params& p, int turn) {
+    if (CLUSTERED) return cluster_index();
+    const u32 first = first_task_of(p, blockIdx.x);
+    return turn * dealt_blocks(p) + (turn % 2 ? dealt_blocks(p) - 1 - first : first);
   }
 
   DEVICE static Turns find(const Params& p) {
     if (CLUSTERED) return {1};
-    const u32 own = number(threadIdx.x % 32);
-    bool wanted = own < Task::count(p);
+    const u32 turn = threadIdx.x % 32, own = number(p, turn);
+    bool wanted = blockIdx.x < dealt_blocks(p) ? own < Task::count(p) - lone_blocks(p) : turn == 0;
     if (wanted && TOKENS > 1) wanted = groups(p)[Task(p, own).token / TOKENS].length != DECLINED;
     if (wanted && TOKENS == 1) wanted = !is_served(p, Task(p, own).token);
     return {__ballot_sync(ALL_LANES, wanted)};
   }
 
   DEVICE int now() const { return CLUSTERED ? 0 : __ffs(left) - 1; }
-  DEVICE Task task(const Params& p) const { return {p, number(now())}; }
+  DEVICE Task task(const Params& p) const { return {p, number(p, now())}; }
   DEVICE Turns rest() const { return {CLUSTERED ? 0 : left & (left - 1)}; }
 };
 
@@ -76,14 +85,15 @@ template <int COUNTERS> DEVICE void count_tiles(const Params& p, Counts& s, Turn
   const int sharers = COUNTERS / (32 - __clz(turns.left)), stride = 32 * sharers;
   const int turn = warp_uniform(threadIdx.x / 32) / sharers;
   if (!(turns.left >> turn & 1)) return;
-  const int token = Task(p, Turns::number(turn)).token;
+  const int token = Task(p, Turns::number(p, turn)).token;
   const Picks picks(p, token);
   int used = TOKENS > 1 ? groups(p)[token / TOKENS].length : min(picks.width, WINDOW_PICKS);
-  for (int first = WINDOW_PICKS + threadIdx.x % stride; TOKENS == 1 && first < picks.width; first += BATCH * stride) {
+  // From the end, where most tokens have a pick at once.
+  for (int last = picks.width - 1 - threadIdx.x % stride; TOKENS == 1 && last >= used; last -= BATCH * stride) {
     int batch[BATCH];
     UNROLL for (int i = 0; i < BATCH; ++i)
-      batch[i] = first + i * stride < picks.width ? picks.picks[first + i * stride] : -1;
-    UNROLL for (int i = 0; i < BATCH; ++i) used = picks.mask.sees(batch[i]) ? first + i * stride + 1 : used;
+      batch[i] = last - i * stride >= WINDOW_PICKS ? picks.picks[last - i * stride] : -1;
+    UNROLL for (int i = BATCH - 1; i >= 0; --i) used = picks.mask.sees(batch[i]) ? last - i * stride + 1 : used;
   }
   used = __reduce_max_sync(ALL_LANES, used);
   if (threadIdx.x % 32 == 0) atomicMax(s.tiles + turn, (used + TILE - 1) / TILE);
@@ -117,6 +127,6 @@ DEVICE bool serve_together(const Params& p, Counts& s, Turns turns) {
   const int longest = rows.x / TILE * sm_count(), together = max(longest, rows.y + longest / 2 * (rows.y > longest));
   if (together >= rows.z) return false;
   if (threadIdx.x < MOST_TURNS && turns.left >> threadIdx.x & 1)
-    groups(p)[Task(p, Turns::number(threadIdx.x)).token / TOKENS].served = 1;
+    groups(p)[Task(p, Turns::number(p, threadIdx.x)).token / TOKENS].served = 1;
   return true;
 }

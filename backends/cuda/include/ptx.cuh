@@ -154,6 +154,15 @@ struct Mbarrier {
         : "r"(shared_address(this)), "r"(phase & 1)
         : "memory");
   }
+  // Whether `wait` would return at once.
+  DEVICE bool has_completed(int phase) {
+    int done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(phase & 1)
+                 : "memory");
+    return done;
+  }
   // Waits for the barrier's `phase`-th completion, counted from 0. Phase -1 has always completed.
   DEVICE void wait(int phase) {
     asm volatile(

@@ -38,6 +38,8 @@ def _overlapping(subject: Subject, setup: Setup, step: Step, twist: str = "") ->
 _CHUNKS = Step([300, -1, 0, 0, 900, 5], [601, 13, 2, 203, 230, 1], spare_tokens=5)
 # So many tokens for their table that a kernel may first make a copy of the contexts.
 _PROMPTS = Step([70, -1, 0, 200], [601, 13, 403, 230], rows=[0, 2, 3, 1], spare_tokens=5)
+# So many that a kernel may deal its last tokens out in another way.
+_LONG_PROMPTS = Step([70, -1, 0], [1501, 13, 703], spare_tokens=5)
 _MANY_HEADS = replace(_SETUP, heads=72)
 for _name, _setup, _step, _twist in (
     ("prompts", _SETUP, _PROMPTS, ""),
@@ -51,6 +53,8 @@ for _name, _setup, _step, _twist in (
     ("prompts-72-heads", replace(_MANY_HEADS, page_gap=272), _PROMPTS, "holes"),
     ("prompts-72-heads-lost-pages", _MANY_HEADS, _PROMPTS, "lost-pages"),
     ("prompts-72-heads-free-scales", replace(_MANY_HEADS, free_scales=True), _PROMPTS, ""),
+    ("long-prompts-72-heads", _MANY_HEADS, _LONG_PROMPTS, "holes"),
+    ("long-prompts-72-heads-free-scales", replace(_MANY_HEADS, free_scales=True), _LONG_PROMPTS, ""),
     ("fp8", _SETUP, _CHUNKS, ""),
     ("plain", replace(_SETUP, latent="plain"), _CHUNKS, ""),
     ("repeats", _SETUP, _CHUNKS, "repeats"),
