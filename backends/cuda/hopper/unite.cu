@@ -34,7 +34,7 @@ DEVICE int2 scan(int (&totals)[THREADS / 32], int own) {
 
 // Marks the picks of the group's `members`, and returns how many of them this thread has marked.
 DEVICE int mark(const Params& p, Shared& s, const Mask (&masks)[TOKENS], int first_token, u32 members) {
-  u8* marks = reinterpret_cast<u8*>(s.marks);
+  u32* marks = reinterpret_cast<u32*>(s.marks);
   int marked = 0;
   for (int first = 0; first < p.width; first += EACH * THREADS) {
     int picks[TOKENS][EACH];
@@ -43,11 +43,11 @@ DEVICE int mark(const Params& p, Shared& s, const Mask (&masks)[TOKENS], int fir
       const bool given = members >> member & 1 && index < p.width;
       picks[member][i % EACH] = given ? p.picks[(first_token + member) * p.picks_stride + index] : -1;
     }
+    __syncthreads();  // the marks have been cleared
     UNROLL for (int member = 0; member < TOKENS; ++member) {
-      __syncthreads();  // one token at a time writes, so no atomics are needed
       UNROLL for (int position : picks[member]) {
         if (!masks[member].sees(position)) continue;
-        marks[position] |= 1 << member;
+        atomicOr(marks + u32(position) / 4, 1u << (u32(position) % 4 * 8 + member));
         ++marked;
       }
     }
