@@ -185,11 +185,20 @@ def test_a_windows_bits_do_not_depend_on_its_slots(hopper, tp):
     assert outs[0].any() and torch.equal(*outs)
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("rows", ["plain", "fp8"])
-def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper, rows):
-    sanitizer = "compute-sanitizer --tool synccheck --error-exitcode 1 --report-api-errors no --num-cuda-barriers 1024"
-    case = f"-m portable_nsa conformance --kernels hopper --sanitizer -k attend/invariant-{rows}-72-heads"
-    command = [*sanitizer.split(), "--kernel-name", "regex=^attend_many", sys.executable, *case.split()]
+def sanitize(tool, kernels, case):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1 --report-api-errors no"
+    conformance = f"-m portable_nsa conformance --kernels hopper --sanitizer --level full -k {case}"
+    command = [*sanitizer.split(), "--kernel-name", f"regex=^({kernels})", sys.executable, *conformance.split()]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0 and "hopper: 1 passed" in run.stdout, run.stdout[:4000] + run.stderr[:4000]
+
+
+@pytest.mark.parametrize("rows", ["plain", "fp8"])
+def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper, rows):
+    sanitize("synccheck --num-cuda-barriers 1024", "attend_many", f"attend/invariant-{rows}-72-heads")
+
+
+def test_a_repeated_pick_does_not_race_with_itself(hopper):
+    sanitize("racecheck", "store|unite|widen|attend_", "attend/neighbours-prompts-repeats")
