@@ -62,7 +62,7 @@ DEVICE void add_left_values(Shared& s, int tile, bool is_last, Softmax& softmax,
   auto add = [&](int k) {
     wgmma_fence();
     add_values(sums, weights[k], s.stages[tile % 2][0], k);
-    if (k < 3) scheduling_barrier();
+    if (k < 3) scheduling_barrier();  // one after the last would make the commit an MMA of its own
   };
   softmax.weigh(0, weights[0]);
   add(0);

@@ -18,7 +18,7 @@ DEVICE void copy_rows(Shared& s, int stage, int warp_first) {
   }
 }
 
-// Those of its first tile.
+// Brings the first tile of the block's successor into L2.
 DEVICE void prefetch_successor_rows(const Params& p) {
   if (CLUSTERED || TOKENS > 1 || !has_successor()) return;
   const Picks picks(p, successors_task(p).token);

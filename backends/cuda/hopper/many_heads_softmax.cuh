@@ -60,7 +60,8 @@ struct Softmax {
       products[i] = __fmul_rn(products[i], scale);
       const int bits = __float_as_int(exponents[i] += products[i]);
       tops[i / 8] = i % 8 ? max(tops[i / 8], bits) : bits;
-      if (i >= 8 && i % 3 == 2) first_weights[i / 3 - 2] = exp2_fast(exponents[i / 3 - 2]);  // one in 8 cycles
+      // The first weights are spread among the other exponents, since a warp can start one only every 8 cycles.
+      if (i >= 8 && i % 3 == 2) first_weights[i / 3 - 2] = exp2_fast(exponents[i / 3 - 2]);
       if (i == 15 || i == 23) scheduling_barrier();
     }
     factors[0] = factors[1] = 1;
