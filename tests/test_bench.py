@@ -370,13 +370,28 @@ def test_graph_timing_on_a_gpu():
     assert 0 < result["scratch_bytes"] < 256 << 20
 
 
-@pytest.mark.parametrize(("options", "rests"), [({}, [mock.call(pytest.approx(0.15))]), ({"rest": False}, [])])
-def test_the_card_rests_three_times_as_long_as_a_timing_took(options, rests):
-    event = mock.Mock(**{"elapsed_time.return_value": 50.0})  # milliseconds
+@pytest.mark.parametrize(
+    ("replay_ms", "rest", "bursts"),
+    [(0.1, True, [1, 9]), (2, True, [1, 2, 2, 2, 2, 1]), (50, True, [1] * 10), (50, False, [])],
+)
+def test_the_card_rests_after_each_burst_for_three_times_its_length(replay_ms, rest, bursts):
+    graph = mock.Mock()
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.ms = graph.replay.call_count * replay_ms
+
+        def elapsed_time(self, end):
+            return end.ms - self.ms
+
     with (
-        mock.patch.multiple(torch.cuda, Event=lambda **_: event, current_device=int, synchronize=mock.DEFAULT),
-        mock.patch.multiple(timing, capture=mock.DEFAULT, _flush_buffer=mock.DEFAULT),
+        mock.patch.multiple(torch.cuda, Event=Event, current_device=int, synchronize=mock.DEFAULT),
+        mock.patch.multiple(timing, capture=lambda _: graph, _flush_buffer=mock.DEFAULT),
         mock.patch.object(time, "sleep") as sleep,
     ):
-        assert timing.time_us([print, print], torch.device("cuda"), **options) == 25_000
-    assert sleep.call_args_list == rests
+        assert timing.time_us([print, print], torch.device("cuda"), rest=rest) == pytest.approx(500 * replay_ms)
+    assert graph.replay.call_count == 10
+    assert sleep.call_args_list == [mock.call(pytest.approx(3e-3 * replay_ms * size)) for size in bursts]

@@ -9,5 +9,5 @@ from portable_nsa.bench import timing
 from portable_nsa.cli import main
 
 if __name__ == "__main__":
-    timing.REPEATS, timing.REST = 150, 0
+    timing.REPEATS, timing.REST, timing.BURST_MS = 150, 0, 1e6
     sys.exit(main(["bench", *sys.argv[1:]]))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 REPEATS = 9
-# The idle time after a timing, against its length. Without it, the card's power limit slows the next by up to 12%.
-REST = 3
+# Replays run in bursts, each followed by REST times its length of idling. Otherwise the card's power limit sets in at
+# some point of a heavy timing, and slows the replays after it by up to 12%.
+REST, BURST_MS = 3, 5.0
 _FLUSH_BYTES = 512 << 20  # twice the largest last-level cache of a supported GPU
 
 Call = Callable[[], object]
@@ -24,17 +25,23 @@ def time_us(calls: Sequence[Call], device: torch.device | None = None, *, rest: 
     if not (torch.cuda.is_available() if device is None else device.type == "cuda"):
         return host_us(lambda: [call() for call in calls], torch.device("cpu"), repeats=1) / len(calls)
     graph, flush = capture(calls), _flush_buffer(torch.cuda.current_device())
-    spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(REPEATS)]
-    graph.replay()
-    for start, end in spans:
-        flush.sum()  # a read evicts everything, and leaves no dirty line to write back
-        start.record()
-        graph.replay()
-        end.record()
-    torch.cuda.synchronize()
-    if rest:
-        time.sleep(REST * spans[0][0].elapsed_time(spans[-1][1]) / 1e3)
-    return statistics.median(start.elapsed_time(end) for start, end in spans) * 1e3 / len(calls)
+
+    def burst(replays: int) -> list[float]:
+        spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(replays)]
+        for start, end in spans:
+            flush.sum()  # a read evicts everything, and leaves no dirty line to write back
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        if rest:
+            time.sleep(REST * spans[0][0].elapsed_time(spans[-1][1]) / 1e3)
+        return [start.elapsed_time(end) for start, end in spans]
+
+    (warm_up_ms,) = burst(1)
+    size = max(1, int(BURST_MS / warm_up_ms)) if rest else REPEATS
+    times = [ms for done in range(0, REPEATS, size) for ms in burst(min(size, REPEATS - done))]
+    return statistics.median(times) * 1e3 / len(calls)
 
 
 def host_us(call: Call, device: torch.device, repeats: int = 15) -> float:
