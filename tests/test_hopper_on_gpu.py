@@ -195,9 +195,9 @@ def sanitize(tool, kernels, case):
     assert run.returncode == 0 and "hopper: 1 passed" in run.stdout, run.stdout[:4000] + run.stderr[:4000]
 
 
-@pytest.mark.parametrize("rows", ["plain", "fp8"])
-def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper, rows):
-    sanitize("synccheck --num-cuda-barriers 1024", "attend_many", f"attend/invariant-{rows}-72-heads")
+@pytest.mark.parametrize("case", ["invariant-plain", "invariant-fp8", "neighbours-long-prompts"])
+def test_the_roles_of_many_head_attention_meet_at_legal_barriers(hopper, case):
+    sanitize("synccheck --num-cuda-barriers 4096", "attend_many", f"attend/{case}-72-heads")
 
 
 def test_a_repeated_pick_does_not_race_with_itself(hopper):
