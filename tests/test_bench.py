@@ -372,10 +372,10 @@ def test_graph_timing_on_a_gpu():
 
 @pytest.mark.parametrize(
     ("replay_ms", "rest", "bursts"),
-    [(0.1, True, [1, 9]), (2, True, [1, 2, 2, 2, 2, 1]), (50, True, [1] * 10), (50, False, [])],
+    [(0.1, True, [1, 9]), (2, True, [1, 2, 2, 2, 2, 1]), (50, True, [1] * 10), (50, False, [1, 9])],
 )
 def test_the_card_rests_after_each_burst_for_three_times_its_length(replay_ms, rest, bursts):
-    graph = mock.Mock()
+    graph, synchronize = mock.Mock(), mock.Mock()
 
     class Event:
         def __init__(self, enable_timing):
@@ -388,10 +388,10 @@ def test_the_card_rests_after_each_burst_for_three_times_its_length(replay_ms, r
             return end.ms - self.ms
 
     with (
-        mock.patch.multiple(torch.cuda, Event=Event, current_device=int, synchronize=mock.DEFAULT),
+        mock.patch.multiple(torch.cuda, Event=Event, current_device=int, synchronize=synchronize),
         mock.patch.multiple(timing, capture=lambda _: graph, _flush_buffer=mock.DEFAULT),
         mock.patch.object(time, "sleep") as sleep,
     ):
         assert timing.time_us([print, print], torch.device("cuda"), rest=rest) == pytest.approx(500 * replay_ms)
-    assert graph.replay.call_count == 10
-    assert sleep.call_args_list == [mock.call(pytest.approx(3e-3 * replay_ms * size)) for size in bursts]
+    assert graph.replay.call_count == 10 and synchronize.call_count == len(bursts)
+    assert sleep.call_args_list == [mock.call(pytest.approx(3e-3 * replay_ms * size)) for size in bursts if rest]

@@ -4,10 +4,11 @@ python -m tools.sustained [the options of bench]
 """
 
 import sys
+from unittest import mock
 
 from portable_nsa.bench import timing
 from portable_nsa.cli import main
 
 if __name__ == "__main__":
-    timing.REPEATS, timing.REST, timing.BURST_MS = 150, 0, 1e6
-    sys.exit(main(["bench", *sys.argv[1:]]))
+    with mock.patch.multiple(timing, REPEATS=150, REST=0, BURST_MS=1e6):
+        sys.exit(main(["bench", *sys.argv[1:]]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 REPEATS = 9
 # Replays run in bursts, each followed by REST times its length of idling. Otherwise the card's power limit sets in at
-# some point of a heavy timing, and slows the replays after it by up to 12%.
+# some point of a heavy timing, and slows the replays after it by up to 18%.
 REST, BURST_MS = 3, 5.0
 _FLUSH_BYTES = 512 << 20  # twice the largest last-level cache of a supported GPU
 
